@@ -31,10 +31,13 @@ from gradreach.words import named
 Ignore = Iterable[str | tuple[str, str]]
 
 # Faults of wiring, which hold whatever the values are.
-_WIRING = (severed, axis, leak)
+_WIRING = (severed.find, axis.find, leak.find)
 # Faults of size. A cause comes before those that it can bring about: growing activations pin a
 # tanh, which shrinks the error, which underflows.
-_SIZE = (nonfinite, dead, expanding, saturated, flat, forgetting, contracting, underflow)
+_SIZE = (
+    *(nonfinite.find, dead.find, expanding.find, saturated.find, flat.find),
+    *(forgetting.find, contracting.find, underflow.find, nonfinite.find_overflow),
+)
 
 
 def check(
@@ -81,11 +84,11 @@ def diagnose(
     flow = evidence.survey.flow
     roots: list[Finding] = []
     notes = list(flow.notes)
-    for cause in (*_WIRING, *_SIZE, unused):
-        for result in cause.find(evidence):
+    for find in (*_WIRING, *_SIZE, unused.find):
+        for result in find(evidence):
             if isinstance(result, str):
                 notes.append(result)
-            elif cause in _SIZE:
+            elif find in _SIZE:
                 roots = with_root(roots, result)
             else:
                 roots.append(result)

@@ -25,6 +25,15 @@ def named(name: str) -> str:
     return {"": "the model", "loss": "the loss"}.get(name, f"`{name}`")
 
 
+def format_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def printable(text: str) -> str:
+    """Users' text as text: no control character can reach a terminal or a page."""
+    return "".join(c if c.isprintable() else "?" for c in text)
+
+
 def line(source: tuple[str, int] | None) -> str:
     return f" at {Path(source[0]).name}:{source[1]}" if source else ""
 

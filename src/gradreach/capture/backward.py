@@ -80,7 +80,7 @@ def sweep(
     state = _Pass(trace, ends, set(resolve), Factors(trace.graph, columns))
     if seeds and ends:
         for edge, seed in seeds.items():
-            mantissa = conform(seed.mantissa, *trace.graph.nodes[edge[0]].slots[edge[1]])
+            mantissa = conform(seed.mantissa, trace.graph.slot(edge))
             state.pending[edge[0]][edge[1]] = [sums.wide(Scaled(mantissa, seed.exponent))]
         frontier = [edge for edge in ends if edge[0] not in state.needed]
         _inside_backward(
@@ -130,9 +130,8 @@ class _Pass:
                 if edge not in absorb:
                     errors[slot] = terms
             for slot, hook in node.hooks:
-                errors[slot] = apply_hook(hook, errors[slot], node.slots[slot][1])
-            is_run = isinstance(node.rule, Run)
-            if any(errors) and (index in self.needed or is_run):
+                errors[slot] = apply_hook(hook, errors[slot], node.slots[slot].dtype)
+            if any(errors) and (index in self.needed or node.run):
                 self._send(index, node, errors, index in bypass)
 
     def _send(self, index: int, node: Node, errors: Errors, bypass: bool) -> None:
@@ -142,8 +141,8 @@ class _Pass:
         ]
         if bypass:
             sent: Any = [(0, term) for term in errors[0] if wanted[0]]
-        elif isinstance(node.rule, Run):
-            sent = self._through_run(index, node.rule, errors, wanted)
+        elif node.run:
+            sent = self._through_run(index, node.run, errors, wanted)
         else:
             whole = [self._is_resolved(target) for target in node.targets]
             sent = self.factors.apply(node, errors, wanted, whole)
@@ -196,12 +195,12 @@ class _Pass:
 
     def _doubt(self, index: int, node: Node) -> str | None:
         """Why the zero that this node sent may not be a true one."""
-        edges = [(index, slot) for slot in range(len(node.slots))]
+        edges = self.trace.graph.outputs(index)
         if all(self.result.norm(edge) == -math.inf for edge in edges):
             return next(filter(None, map(self.result.doubts.get, edges)), None)
         if node.kind.startswith("ScaledDotProduct"):
             return ROUNDED if node.saved("key").shape[-2] > 1 else None
-        if node.kind not in _SMOOTH or node.rule:
+        if node.kind not in _SMOOTH or node.squash:
             return None
         return None if "Softmax" in node.kind and node.softmax_width == 1 else ROUNDED
 
@@ -209,8 +208,8 @@ class _Pass:
         self.result.doubts[edge] = why
         if not was_sent:
             for index in self.trace.graph.upstream([edge]) - {edge[0]}:
-                for slot in range(len(self.nodes[index].slots)):
-                    self.result.doubts.setdefault((index, slot), why)
+                for output in self.trace.graph.outputs(index):
+                    self.result.doubts.setdefault(output, why)
 
     def _peek(self, window: Window) -> None:
         if terms := self.pending.get(window.base[0], {}).get(window.base[1]):
@@ -218,7 +217,7 @@ class _Pass:
 
     def _note_flushing(self, edge: Edge, terms: list[Term], norm: float) -> None:
         """The share of the squared norm that the edge's own number format would round away."""
-        dtype = self.nodes[edge[0]].slots[edge[1]][1]
+        dtype = self.trace.graph.slot(edge).dtype
         floor = _LOG10_SMALLEST.get(dtype, -math.inf)
         if -math.inf < norm < floor:
             self.result.flushed[edge] = 1.0

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradreach.capture.graph import MOVES, Graph, Node
+from gradreach.capture.graph import MOVES, Graph, Node, Slot
 from gradreach.capture.terms import SPAN, Term, narrowed, row_norms, settle, total, wide
 from gradreach.chain.scaled import LOG10_2, NO_EXPONENT, Scaled, shift
 from gradreach.layers.activations import Activation
@@ -34,15 +34,15 @@ class Factors:
         """`whole` marks the targets that need even the faintest entries."""
         if node.is_custom:
             errors = [
-                _at_true_scale(terms, slot[1])
+                _at_true_scale(terms, slot.dtype)
                 for terms, slot in zip(errors, node.slots, strict=True)
             ]
         complete = any(whole)
-        if node.rule:
+        if node.squash:
             if node.live:
                 node.saved("result")  # raises, as autograd would, if it was overwritten in place
             for term in errors[0] if complete else narrowed(errors[0], False):
-                yield 0, _through_slopes(term, *node.rule)
+                yield 0, _through_slopes(term, *node.squash)
             return
         if complete and len(errors) == 1 and not node.is_custom:
             left = []
@@ -63,8 +63,7 @@ class Factors:
         """Whether a result needs no summing or casting to suit its target."""
         target, result = node.targets[position], term.scaled.mantissa
         assert target
-        shape, dtype, device = self.graph.nodes[target[0]].slots[target[1]]
-        return conform(result, shape, dtype, device) is result
+        return conform(result, self.graph.slot(target)) is result
 
     def _call_in_range(
         self, node: Node, group: dict[int, Term], wanted: Sequence[bool]
@@ -97,11 +96,8 @@ class Factors:
     def _meets_half(self, node: Node, slots: Iterable[int]) -> bool:
         """Whether the node computes in float16, or casts its result to it."""
         if node.kind == "ToCopy" and (target := node.targets[0]):
-            return torch.float16 in (
-                node.slots[0][1],
-                self.graph.nodes[target[0]].slots[target[1]][1],
-            )
-        return any(node.slots[slot][1] is torch.float16 for slot in slots)
+            return torch.float16 in (node.slots[0].dtype, self.graph.slot(target).dtype)
+        return any(node.slots[slot].dtype is torch.float16 for slot in slots)
 
     def _call(
         self, node: Node, group: dict[int, Term], exponent: int, wanted: Sequence[bool]
@@ -111,7 +107,7 @@ class Factors:
             grad = term.scaled.mantissa
             if term.scaled.exponent != exponent and math.isfinite(term.log10):
                 grad = shift(grad, term.scaled.exponent - exponent)
-            dtype = node.slots[slot][1]
+            dtype = node.slots[slot].dtype
             grads[slot] = grad if grad.dtype is dtype else grad.to(dtype)
         sent = []
         for position, result in enumerate(call_node(node, grads)):
@@ -119,7 +115,7 @@ class Factors:
                 continue
             target = node.targets[position]
             assert target
-            result = conform(result, *self.graph.nodes[target[0]].slots[target[1]])
+            result = conform(result, self.graph.slot(target))
             given = group.get(0)
             if given and _same_entries(result, given.scaled.mantissa):
                 sent.append((position, Term(Scaled(result, exponent), given.log10)))
@@ -128,10 +124,9 @@ class Factors:
         return sent
 
 
-def conform(
-    result: Tensor, shape: torch.Size | None, dtype: torch.dtype, device: torch.device
-) -> Tensor:
+def conform(result: Tensor, slot: Slot) -> Tensor:
     """What autograd does between nodes, except that 16-bit errors are held as float32."""
+    shape, dtype, device = slot
     if result.layout is not torch.strided and not result.is_nested:
         result = result.to_dense()
     if result.is_complex() and not dtype.is_complex:
@@ -181,7 +176,7 @@ def _carry_exponents(node: Node, error: Scaled, whole: Sequence[bool]) -> list[S
     Scaling by a power of two is exact. So scale each row by the digits of its number: where
     results scale the same way, they tell which row they came from.
     """
-    mantissa, dtype = error.mantissa, node.slots[0][1]
+    mantissa, dtype = error.mantissa, node.slots[0].dtype
     if node.kind in MOVES:
         exponents = torch.as_tensor(error.exponent).expand_as(mantissa).double()
         pairs = zip(call_node(node, [mantissa]), call_node(node, [exponents]), strict=True)

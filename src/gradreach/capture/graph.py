@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from gradreach.layers.activations import Activation
+from gradreach.recurrent.run import Run
 
 # A tensor's place in the graph: the index of the node that made it, and which output it was.
 Edge = tuple[int, int]
@@ -16,29 +19,43 @@ MOVES = _RESHAPES | {"Unsqueeze", "Clone", "Alias", "Select", "Slice", "Cat", "S
 _WEIGHT_FORMS = MOVES | {"ToCopy", "Expand", "Split", "SplitWithSizes"}
 
 
+class Slot(NamedTuple):
+    """The form of one tensor that a node made."""
+
+    shape: torch.Size | None  # None for a nested tensor
+    dtype: torch.dtype
+    device: torch.device
+
+
+def kind_of(raw: Any) -> str:
+    """PyTorch's name for a node, without "Backward0": "Addmm", "Relu"."""
+    return type(raw).__name__.rstrip("0123456789").removesuffix("Backward")
+
+
 @dataclass(slots=True, eq=False)
 class Node:
     """One factor of the chain rule."""
 
     raw: Any
-    kind: str  # PyTorch's name without "Backward0": "Addmm", "Relu"
+    kind: str
     targets: tuple[Edge | None, ...]  # where each of its results goes
     op: int  # the operation that made it
     live: bool  # in the user's own run too, and not only because inputs were tapped
     leaf: Tensor | None
     is_weight: bool  # a parameter, or a reshaped or cast one
     takes_weight: bool = False  # one of its operands is one
-    rule: Any = None  # what replaces its own backward pass, if anything
+    # What replaces its own backward pass: a recurrent layer's sweep, or an activation's true slope.
+    run: Run | None = None
+    squash: tuple[Activation, Tensor] | None = None  # with its input
     hooks: tuple[tuple[int, Callable[[Tensor], Tensor | None]], ...] = ()
-    _slots: list[tuple[torch.Size | None, torch.dtype, torch.device]] | None = None
+    _slots: list[Slot] | None = None
 
     @property
-    def slots(self) -> list[tuple[torch.Size | None, torch.dtype, torch.device]]:
-        """The shape, format and device of each tensor that this node made."""
+    def slots(self) -> list[Slot]:
         if self._slots is None:
             self._slots = [
-                (None if meta.is_nested_tensor else torch.Size(meta.shape), meta.dtype, meta.device)
-                for meta in self.raw._input_metadata
+                Slot(None if m.is_nested_tensor else torch.Size(m.shape), m.dtype, m.device)
+                for m in self.raw._input_metadata
             ]
         return self._slots
 
@@ -55,7 +72,7 @@ class Node:
 
     @property
     def softmax_width(self) -> int:
-        shape = self.slots[0][0]
+        shape = self.slots[0].shape
         return shape[self.softmax_axis] if shape else 1
 
     def saved(self, name: str) -> Any:
@@ -85,8 +102,24 @@ class Graph:
             self._extend(raw, op)
         return self._indices[raw], tensor.output_nr
 
+    def slot(self, edge: Edge) -> Slot:
+        return self.nodes[edge[0]].slots[edge[1]]
+
     def shape(self, edge: Edge) -> tuple[int, ...]:
-        return tuple(self.nodes[edge[0]].slots[edge[1]][0] or ())
+        return tuple(self.slot(edge).shape or ())
+
+    def outputs(self, index: int) -> list[Edge]:
+        """The edges of all that a node made."""
+        return [(index, slot) for slot in range(len(self.nodes[index].slots))]
+
+    def run_at(self, index: int) -> Run:
+        run = self.nodes[index].run
+        assert run
+        return run
+
+    def runs(self) -> dict[int, Run]:
+        """The built-in recurrent layers, by their nodes."""
+        return {index: node.run for index, node in enumerate(self.nodes) if node.run}
 
     def upstream(self, edges: Iterable[Edge]) -> set[int]:
         """The nodes that error entering at these edges can get to."""
@@ -125,7 +158,7 @@ class Graph:
                 nodes.append(self._node(raw, following, op))
 
     def _node(self, raw: Any, following: tuple[tuple[Any, int], ...], op: int) -> Node:
-        kind = type(raw).__name__.rstrip("0123456789").removesuffix("Backward")
+        kind = kind_of(raw)
         if kind == "AccumulateGrad":
             leaf = raw.variable
             self.leaves[id(leaf)] = (len(self.nodes), 0)

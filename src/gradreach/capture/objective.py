@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradreach.capture.graph import MOVES
+from gradreach.capture.graph import MOVES, kind_of
 from gradreach.capture.norms import condensed, log10_norms
 from gradreach.capture.taps import MODEL_NODES
 
@@ -44,7 +44,7 @@ class Objective:
         self._handles = [
             node.register_hook(partial(self._note, name))
             for node in nodes
-            if (name := _kind(node)) not in _HARMLESS
+            if (name := kind_of(node)) not in _HARMLESS
         ]
         self._forward = None if math.isfinite(loss) else next(_forward_flaws(nodes), None)
 
@@ -96,7 +96,7 @@ def _nodes_outside_the_model(roots: Sequence[Any]) -> list[Any]:
 
 def _forward_flaws(nodes: list[Any]) -> Iterator[Flaw]:
     for node in reversed(nodes):
-        name = _spelt(_kind(node))
+        name = _spelt(kind_of(node))
         saved = [getattr(node, f"_saved_{operand}", None) for operand in _OPERANDS]
         operands = [operand for operand in saved if operand is not None]
         result = getattr(node, "_saved_result", None)
@@ -115,10 +115,6 @@ def _forward_flaws(nodes: list[Any]) -> Iterator[Flaw]:
 def _all_finite(values: Sequence[Any]) -> bool:
     floats = [value for value in values if isinstance(value, Tensor) and value.is_floating_point()]
     return bool((log10_norms([condensed(tensor) for tensor in floats]) < math.inf).all())
-
-
-def _kind(node: Any) -> str:
-    return type(node).__name__.rstrip("0123456789").removesuffix("Backward")
 
 
 def _spelt(kind: str) -> str:

@@ -99,10 +99,10 @@ class Operations(TorchFunctionMode):
         else:
             lineage.note_made(results, operands)
         if (edge := op.outputs[0].edge) and (run or plain_name in SQUASHES):
-            rule = run or (None if net is None else (SQUASHES[plain_name], net))
             node = lineage.graph.nodes[edge[0]]
-            if run or node.kind in ("Sigmoid", "Tanh"):
-                node.rule = rule
+            node.run = run
+            if net is not None and node.kind in ("Sigmoid", "Tanh"):
+                node.squash = SQUASHES[plain_name], net
         if any(value.ids is not None for value in inputs):
             return self._follow_ids(op, operands, result)
         return result

@@ -21,7 +21,7 @@ from gradreach.capture.nests import map_tensors, tensors_in
 from gradreach.capture.recorder import Recorder
 from gradreach.capture.state import Journal
 from gradreach.capture.step import traced
-from gradreach.capture.trace import Call, Trace, Value
+from gradreach.capture.trace import Call, Trace, Value, edges_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,7 +147,7 @@ def replayed(
 ) -> AbstractContextManager[Trace]:
     """Run the passes again, each on the inputs that it had and against the error that it got."""
     values = [v for each in passes for v in (*each.call.inputs, *each.call.outputs)]
-    total = sweep(trace, loss_seed(trace), keep=[value.edge for value in values if value.edge])
+    total = sweep(trace, loss_seed(trace), keep=edges_of(values))
     # What a later pass held up may get through this time, so there any error will do.
     held_up = trace.graph.upstream(
         value.edge

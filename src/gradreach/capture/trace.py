@@ -39,6 +39,10 @@ class Value:
         return (float(extent[0]), float(extent[1])) if extent else (0.0, 0.0)
 
 
+def edges_of(values: Iterable[Value]) -> list[Edge]:
+    return [value.edge for value in values if value.edge]
+
+
 def extent_of(tensor: Tensor) -> tuple[Tensor, Tensor] | None:
     if not (is_plain(tensor) and tensor.is_floating_point() and tensor.numel()):
         return None

@@ -8,10 +8,10 @@ import numpy as np
 
 from gradreach.capture.trace import Source
 from gradreach.causes.places import at_node, common_parent
+from gradreach.chain.scaled import log10_hypot
 from gradreach.evidence.dossier import Evidence
 from gradreach.evidence.trunk import Stage, Trend, path_to, shares, steepest
 from gradreach.findings import Finding
-from gradreach.flow.depth import log10_hypot
 from gradreach.words import counted, named, power, split
 
 # log10 of the ratio between the first layer's error and the last one's.
@@ -116,13 +116,11 @@ def _inside_recurrent_layers(evidence: Evidence, limit: float) -> Iterator[Slope
         loop = track.loop
         if not (loop and loop.runs):
             continue
-        node = evidence.trace.graph.nodes[loop.runs[0]]
-        by_layer = track.timeline.log10_norm.reshape(
-            -1, node.rule.directions * track.timeline.steps
-        )
+        directions = evidence.trace.graph.run_at(loop.runs[0]).directions
+        by_layer = track.timeline.log10_norm.reshape(-1, directions * track.timeline.steps)
         if len(by_layer) < 3:
             continue
-        norms = np.array([log10_hypot(row.tolist()) for row in by_layer[::-1]])
+        norms = log10_hypot(by_layer[::-1], 1)
         if np.isfinite(norms).all() and (trend := Trend.of(np.diff(norms).tolist())).passes(limit):
             message = (
                 f"The error {'grows' if limit > 0 else 'shrinks'} by ×{power(trend.total)} from "

@@ -6,14 +6,13 @@ from collections.abc import Iterator
 import torch
 
 from gradreach.capture.graph import Node
-from gradreach.capture.trace import Op
+from gradreach.capture.trace import Op, edges_of
 from gradreach.causes.places import at_node, weights_text
 from gradreach.evidence import kinds
 from gradreach.evidence.blockages import Reason
 from gradreach.evidence.dossier import Evidence
 from gradreach.findings import Finding
-from gradreach.recurrent.run import Run
-from gradreach.words import listed
+from gradreach.words import format_name, listed
 
 _BY_DESIGN = {
     Reason.THIS_BATCH: "This batch gives {} no gradient, through its zeros, masks or routing.",
@@ -52,7 +51,7 @@ def find(evidence: Evidence) -> Iterator[Finding | str]:
             "change that."
         )
         # A zero factor may itself come from a fault further up, which then explains this one.
-        zeros = [value.edge for value in op.inputs if value.edge and value.range == (0, 0)]
+        zeros = edges_of(value for value in op.inputs if value.range == (0, 0))
         affected = tuple(dict.fromkeys((*starved, *trace.weights_behind(zeros))))
         yield Finding(cause, "fault", *at_node(trace, nodes[0]), message, remedy, affected)
     explained = {name for own in weights.values() for name in own}
@@ -78,7 +77,7 @@ def _underflows(node: Node, op: Op) -> bool:
 
 def _explain(node: Node, op: Op) -> tuple[str, str]:
     """Why the node passes nothing on, and what to do."""
-    dtype = str(node.slots[0][1]).removeprefix("torch.")
+    dtype = format_name(node.slots[0].dtype)
     if _underflows(node, op):
         return (
             f"The result of `{op.name}` is too small for {dtype}, and becomes 0.",
@@ -102,7 +101,7 @@ def _explain(node: Node, op: Op) -> tuple[str, str]:
     if node.kind.endswith("Softmax") and node.softmax_width == 1:
         return (
             f"The softmax runs over axis {node.softmax_axis} of shape "
-            f"{tuple(node.slots[0][0] or ())}, "
+            f"{tuple(node.slots[0].shape or ())}, "
             "which has one entry, so it always gives 1.",
             "Pass the `dim` that holds the alternatives. For a single score, use `torch.sigmoid`.",
         )
@@ -117,7 +116,7 @@ def _explain(node: Node, op: Op) -> tuple[str, str]:
             "or a scale of zero, or what follows it averages it away.",
             "Normalise over more than one entry, or remove the layer.",
         )
-    if isinstance(node.rule, Run):
+    if node.run:
         return (
             "The loss reads a direction or layer of it at its first step only, or not at all, so "
             "its recurrence never matters.",

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 
 from gradreach.capture.trace import Op, Trace
-from gradreach.causes.places import at_op, weights_text
+from gradreach.causes.places import at_node, at_op, weights_text
 from gradreach.evidence.births import Birth
 from gradreach.evidence.dossier import Evidence
+from gradreach.evidence.formats import first_overflow
 from gradreach.findings import Finding
+from gradreach.words import format_name, power
 
 _REMEDIES = {
     ("sqrt", "rsqrt", "std", "norm", "linalg_vector_norm", "linalg_norm", "pow", "cdist"): (
@@ -60,6 +62,20 @@ def find(evidence: Evidence) -> Iterator[Finding | str]:
     )
 
 
+def find_overflow(evidence: Evidence) -> Iterator[Finding | str]:
+    """The error is finite in truth, but not in the model's number format."""
+    trace = evidence.trace
+    if found := first_overflow(trace, evidence.total):
+        edge, weights = found
+        message = (
+            f"The error here has norm {power(evidence.total.norm(edge))}, which is infinity in "
+            f"{format_name(trace.graph.slot(edge).dtype)}. That spoils the gradient of "
+            f"{weights_text(trace, weights)}."
+        )
+        remedy = "Scale the loss down (a mean, not a sum), or use a wider format."
+        yield Finding("nonfinite", "fault", *at_node(trace, edge[0]), message, remedy, weights)
+
+
 def _came_in(trace: Trace, birth: Birth, bad: str) -> tuple[str, str]:
     assert birth.given
     op = trace.ops[birth.op]
@@ -89,7 +105,7 @@ def _remedy(op: Op, birth: Birth) -> str:
     remedy = remedy_for(op.name)
     if remedy is None or (op.name == "pow" and largest > 200):
         if largest > 100:
-            dtype = str(op.outputs[0].dtype).removeprefix("torch.")
+            dtype = format_name(op.outputs[0].dtype)
             return (
                 f"The values outgrow {dtype}. Scale the inputs or weights down, or use a wider "
                 "format."

@@ -10,6 +10,7 @@ import numpy as np
 from gradreach.bounds.certificate import outwards
 from gradreach.bounds.certify import quick_certificate
 from gradreach.capture.graph import Edge
+from gradreach.capture.trace import Source, edges_of
 from gradreach.causes.depth import EXPANDS, SLOWS, VANISHES
 from gradreach.causes.places import at_node, at_op
 from gradreach.chain.classical import weak_bound
@@ -17,7 +18,7 @@ from gradreach.chain.scaled import Array
 from gradreach.evidence.dossier import Evidence
 from gradreach.evidence.trunk import Hop, hop_to, path_to, shares
 from gradreach.findings import Finding, Severity
-from gradreach.flow.recurrences import Track, run_of
+from gradreach.flow.recurrences import Track
 from gradreach.layers.cells import CELLS, cell_of
 from gradreach.recurrent.run import Run
 from gradreach.words import counted, named, power, split
@@ -100,7 +101,7 @@ def is_relieved(evidence: Evidence, track: Track) -> bool:
         assert other.loop
         low, high = sorted((loop, other.loop), key=lambda each: each.nodes.start)
         if other.timeline.log10_by_lag[need] > SLOWS and not (low.restarts or high.restarts):
-            inputs = [value.edge for value in high.calls[-1].inputs[:1] if value.edge]
+            inputs = edges_of(high.calls[-1].inputs[:1])
             if not graph.upstream(inputs).isdisjoint(low.calls[-1].nodes):
                 return True
     return False
@@ -112,7 +113,7 @@ def _edges(evidence: Evidence, track: Track) -> list[Edge]:
         end = passage.exit.edge if passage and passage.exit else evidence.trace.loss.edge
         return [end] if end else []
     calls = track.loop.calls
-    return [value.edge for call in (calls[0], calls[-1]) for value in call.outputs if value.edge]
+    return edges_of(calls[0].outputs + calls[-1].outputs)
 
 
 def weights_of(evidence: Evidence, track: Track) -> tuple[str, ...]:
@@ -142,7 +143,7 @@ def fading_accounts(evidence: Evidence) -> Iterator[Account]:
 def explain(evidence: Evidence, drift: Drift) -> Account:
     trace, track, loop = evidence.trace, drift.track, drift.track.loop
     rate = drift.log10 / drift.lag
-    run = run_of(trace, loop.runs[-1]) if loop and loop.runs else None
+    run = trace.graph.run_at(loop.runs[-1]) if loop and loop.runs else None
     if loop and run and len(loop.runs) == 1:
         factor = run.shares(evidence.total.runs[loop.runs[0]][0], drift.lag)
         where, source = loop.name, loop.calls[0].source
@@ -201,11 +202,11 @@ def _longest_path(evidence: Evidence, track: Track) -> list[Hop]:
 
 def _place(
     evidence: Evidence, track: Track, hops: list[Hop], rate: float
-) -> tuple[str, tuple[str, int] | None]:
+) -> tuple[str, Source | None]:
     """The loop, or else the line that does most to the error on its way through time."""
     if track.loop:
         return track.loop.name, track.loop.calls[0].source
-    gains: dict[tuple[str, tuple[str, int] | None], float] = defaultdict(float)
+    gains: dict[tuple[str, Source | None], float] = defaultdict(float)
     for hop in hops:
         gains[at_node(evidence.trace, hop.node)] += (hop.own + hop.joined) * rate
     if gains:

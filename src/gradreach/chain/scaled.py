@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 Array = NDArray[np.float64]
@@ -14,6 +14,14 @@ Array = NDArray[np.float64]
 LOG10_2 = math.log10(2)
 # The exponent of a zero entry: below every real one, and safe to subtract in int64.
 NO_EXPONENT = -(2**60)
+_LN_100 = math.log(100)
+
+
+def log10_hypot(logs: ArrayLike, axis: int = 0) -> Array:
+    """log10 of the norm of several parts along an axis, from log10 of each part's own norm."""
+    with np.errstate(invalid="ignore"):
+        total: Array = np.logaddexp.reduce(np.multiply(logs, _LN_100), axis) / _LN_100
+    return total
 
 
 def shift(tensor: Tensor, bits: int | Tensor) -> Tensor:

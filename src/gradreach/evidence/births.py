@@ -6,9 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from gradreach.capture.backward import Sweep
-from gradreach.capture.graph import Edge
 from gradreach.capture.trace import Trace, Value
-from gradreach.evidence.trunk import path_to
 
 
 @dataclass(frozen=True)
@@ -37,8 +35,7 @@ def find_birth(trace: Trace, total: Sweep) -> Birth | None:
     while True:
         senders = total.senders[edge]
         node = next((who for who, _, sent in senders if not sent < math.inf), senders[0][0])
-        slots = [(node, slot) for slot in range(len(trace.graph.nodes[node].slots))]
-        earlier = [slot for slot in slots if not total.norm(slot) < math.inf]
+        earlier = [each for each in trace.graph.outputs(node) if not total.norm(each) < math.inf]
         if not earlier or earlier[0] not in total.senders:
             break
         edge = earlier[0]
@@ -75,33 +72,3 @@ def _is_mask(trace: Trace, value: Value) -> bool:
             )
         value = sources[0]
     return False
-
-
-def first_overflow(trace: Trace, total: Sweep) -> tuple[Edge, tuple[str, ...]] | None:
-    """Where an error that is finite in truth first exceeds its number format, and whom it hits."""
-    over = {
-        edge
-        for edge, norm in total.norms.items()
-        if 4 < norm < math.inf
-        and norm - math.log10(math.prod(trace.graph.shape(edge)) or 1) / 2
-        > math.log10(torch.finfo(trace.graph.nodes[edge[0]].slots[edge[1]][1]).max)
-    }
-    weights = trace.weights_behind(over) if over else ()
-    return (max(over), weights) if weights else None
-
-
-def first_flush(trace: Trace, total: Sweep) -> tuple[Edge, tuple[str, ...]] | None:
-    """Where much of the error on its way to some weights is first rounded to zero, and to which."""
-    lost = {edge for edge, share in total.flushed.items() if share > 0.25}
-    if not lost:
-        return None
-    first: dict[Edge, Edge | None] = {}
-    for edge in total.norms:  # from the loss backwards
-        hop = next(path_to(trace, total, edge), None)
-        # A bias that a normalisation cancels has a gradient too small for any format, by design.
-        counts = edge in lost and (
-            len(trace.graph.shape(edge)) > 1 or not trace.graph.nodes[edge[0]].is_weight
-        )
-        first[edge] = (first.get(hop.later) if hop else None) or (edge if counts else None)
-    hit = {name: start for name, edge in trace.weight_edges.items() if (start := first.get(edge))}
-    return (max(hit.values()), tuple(hit)) if hit else None

@@ -10,7 +10,6 @@ from gradreach.capture.graph import Edge, Node
 from gradreach.capture.trace import Op, Trace, Value
 from gradreach.evidence import kinds
 from gradreach.evidence.zeros import Stop
-from gradreach.recurrent.run import Run
 
 _RANDOM = ("rand", "bernoulli", "dropout", "multinomial", "gumbel", "uniform")
 _TOTALLING = {
@@ -74,7 +73,7 @@ def _reason(trace: Trace, index: int, position: int) -> Reason:
         return Reason.PINNED
     if node.kind in kinds.FIXED_READS:
         return Reason.UNREAD
-    if isinstance(node.rule, Run):
+    if node.run:
         return Reason.THIS_BATCH if _is_blank_input(trace, op.inputs[0]) else Reason.FLAT
     others = [value for value in op.inputs if not _leads_to(trace, value, target)]
     if not trace.is_objective(node.op) and _rectifies_by_hand(trace, node, op, others):

@@ -14,12 +14,11 @@ from numpy.typing import NDArray
 
 from gradreach.capture.backward import Sweep, sweep
 from gradreach.capture.graph import Edge
-from gradreach.capture.trace import Entry, Trace, Value
-from gradreach.chain.scaled import Scaled
+from gradreach.capture.trace import Entry, Trace, Value, edges_of
+from gradreach.chain.scaled import Scaled, log10_hypot
 from gradreach.evidence.kinds import BATCH_NORMS
 from gradreach.flow.distance import Passage
 from gradreach.flow.seeds import random_error
-from gradreach.recurrent.lags import log10_hypot
 
 # Below this share of the error, a crossing may be rounding, as in a convolution by FFT.
 _LOG10_NOISE = -5.0
@@ -140,7 +139,7 @@ def _sample_probes(trace: Trace, entry: Entry, axis: int, stated: bool) -> list[
     # The Thue–Morse pattern differs from itself under a shift, a flip and a change of stride.
     chosen = np.array([index.bit_count() % 2 == 1 for index in range(size)])
     fused, written = batch_statistics(trace, size, stated)
-    absorb = tuple(value.edge for op in written for value in trace.ops[op].outputs if value.edge)
+    absorb = tuple(edge for op in written for edge in edges_of(trace.ops[op].outputs))
     halves = [chosen] if size > 3 else [chosen, ~chosen]
     return [Probe(trace, entry.value.edge, axis, h, ~h, absorb, tuple(fused)) for h in halves]
 

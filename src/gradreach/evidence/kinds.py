@@ -1,7 +1,6 @@
 """What each kind of autograd node does to the error, by PyTorch's name for it."""
 
 from gradreach.capture.graph import MOVES, Graph, Node
-from gradreach.recurrent.run import Run
 
 WEIGHTED = {"Addmm", "Mm", "Mv", "Addmv", "Convolution", "Embedding", "EmbeddingBag", "Trilinear"}
 SOFTMAXES = {"Softmax", "SafeSoftmax"}
@@ -33,7 +32,15 @@ BIAS_POSITION = {"Addmm": 0, "Baddbmm": 0, "Expand": 0, "Convolution": 2} | dict
 
 def is_layer(node: Node) -> bool:
     is_einsum = node.kind == "Bmm" and node.takes_weight
-    return node.kind in WEIGHTED or is_einsum or isinstance(node.rule, Run)
+    return node.kind in WEIGHTED or is_einsum or node.run is not None
+
+
+def follows_convolution(graph: Graph, index: int) -> bool:
+    """Whether the nearest layer before this node is one, so that its units are channels."""
+    node = graph.nodes[index]
+    while not is_layer(node) and (target := next(filter(None, node.targets), None)):
+        node = graph.nodes[target[0]]
+    return node.kind == "Convolution"
 
 
 def is_attention(node: Node) -> bool:

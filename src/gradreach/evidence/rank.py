@@ -17,7 +17,7 @@ from gradreach.capture.backward import sweep
 from gradreach.capture.graph import Edge
 from gradreach.capture.trace import Trace
 from gradreach.chain.scaled import LOG10_2, Scaled
-from gradreach.evidence.kinds import is_layer
+from gradreach.evidence.kinds import follows_convolution, is_layer
 from gradreach.evidence.trunk import Stage
 from gradreach.words import counted, named
 
@@ -101,7 +101,7 @@ def _trunk(stages: Iterable[Stage]) -> list[Stage]:
 
 def _probe(trace: Trace, last: Edge, first: Edge, is_quick: bool, most: int) -> Tensor | None:
     """(samples, probes, units): what arrives at `first` of random errors at `last`."""
-    shape, dtype, device = trace.graph.nodes[last[0]].slots[last[1]]
+    shape, dtype, device = trace.graph.slot(last)
     width = _width(trace, first)
     if not (shape and dtype.is_floating_point and width):
         return None
@@ -126,7 +126,5 @@ def _probe(trace: Trace, last: Edge, first: Edge, is_quick: bool, most: int) -> 
 
 def _width(trace: Trace, edge: Edge) -> int:
     """The entries of one sample: a whole image after a convolution, else one position's units."""
-    shape, node = trace.graph.shape(edge), trace.graph.nodes[edge[0]]
-    while not is_layer(node) and (target := next(filter(None, node.targets), None)):
-        node = trace.graph.nodes[target[0]]
-    return math.prod(shape[1:]) if node.kind == "Convolution" else sum(shape[-1:])
+    shape = trace.graph.shape(edge)
+    return math.prod(shape[1:]) if follows_convolution(trace.graph, edge[0]) else sum(shape[-1:])

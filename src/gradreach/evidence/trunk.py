@@ -76,8 +76,8 @@ def hop_to(trace: Trace, sweep: Sweep, edge: Edge) -> Hop | None:
     if not senders or not math.isfinite(sweep.norms.get(edge, math.nan)):
         return None
     node, _, sent = senders[0] if len(senders) == 1 else max(senders, key=lambda s: s[2])
-    slots = len(trace.graph.nodes[node].slots)
-    later = (node, 0) if slots == 1 else max(((node, s) for s in range(slots)), key=sweep.norm)
+    is_single = len(trace.graph.nodes[node].slots) == 1
+    later = (node, 0) if is_single else max(trace.graph.outputs(node), key=sweep.norm)
     return Hop(node, later, edge, sent - sweep.norm(later), sweep.norms[edge] - sent)
 
 

@@ -41,10 +41,6 @@ class Stuck:
     size: float | None = None
 
 
-def pinned_share(activation: Activation, net: Tensor) -> float:
-    return float(activation.slope(net).lt(PINNED_SLOPE * activation.max_slope).float().mean())
-
-
 def dead_share(net: Tensor, unit_axis: int) -> float:
     """The share of units that are off in every sample, and too far off for that to be chance."""
     samples = net.movedim(unit_axis, -1).reshape(-1, net.shape[unit_axis])
@@ -63,7 +59,7 @@ def dead_layers(trace: Trace, loops: list[Loop]) -> Iterator[Stuck]:
             continue  # a hardtanh with a slope below zero too
         in_loop = any(edge[0] in loop.nodes for loop in loops)
         if edge[0] in trace.reached and not in_loop and not trace.is_objective(index):
-            share = dead_share(op.net, _unit_axis(trace, edge[0]))
+            share = dead_share(op.net, 1 if kinds.follows_convolution(trace.graph, edge[0]) else -1)
             if share >= DEAD_SHARE:
                 yield Stuck(edge[0], op.name, share, float(op.net.median()))
     for index, run in _runs(trace):
@@ -71,18 +67,8 @@ def dead_layers(trace: Trace, loops: list[Loop]) -> Iterator[Stuck]:
             yield Stuck(index, "relu", share)
 
 
-def _unit_axis(trace: Trace, index: int) -> int:
-    """Channels after a convolution, else the last axis."""
-    node = trace.graph.nodes[index]
-    while not kinds.is_layer(node) and (target := next(filter(None, node.targets), None)):
-        node = trace.graph.nodes[target[0]]
-    return 1 if node.kind == "Convolution" else -1
-
-
-def _runs(trace: Trace) -> Iterator[tuple[int, Run]]:
-    for index in sorted(trace.reached):
-        if isinstance(rule := trace.graph.nodes[index].rule, Run):
-            yield index, rule
+def _runs(trace: Trace) -> list[tuple[int, Run]]:
+    return [(index, run) for index, run in trace.graph.runs().items() if index in trace.reached]
 
 
 def pinned_layers(trace: Trace, total: Sweep, loops: list[Loop]) -> list[Stuck]:
@@ -109,15 +95,15 @@ def pinned_layers(trace: Trace, total: Sweep, loops: list[Loop]) -> list[Stuck]:
 def _squash(trace: Trace, index: int) -> tuple[Activation, Tensor] | None:
     """A sigmoid or tanh node's function and input. 1 / (1 + exp(−x)) counts as a sigmoid."""
     node = trace.graph.nodes[index]
-    if isinstance(node.rule, tuple):
-        return node.rule
+    if node.squash:
+        return node.squash
     if node.kind in ("Hardtanh", "Hardsigmoid"):
         return _hard_squash(node)
     for kind in ("Reciprocal", "Add"):
         if node.kind != kind or sum(map(bool, node.targets)) != 1:
             return None
         node = trace.graph.nodes[next(filter(None, node.targets))[0]]
-    is_sigmoid = node.kind == "Exp" and node.slots[0][0] == trace.graph.shape((index, 0))
+    is_sigmoid = node.kind == "Exp" and node.slots[0].shape == trace.graph.shape((index, 0))
     return (SIGMOID, -node.saved("result").detach().float().log()) if is_sigmoid else None
 
 
@@ -137,7 +123,7 @@ def _pinned_squashes(trace: Trace, live: list[int], loops: list[Loop]) -> list[S
         if (squash := _squash(trace, index)) and squash[1].numel():
             activation, net = squash[0], squash[1].flatten()
             net = net[:: max(len(net) // _SAMPLED_ENTRIES, 1) | 1]
-            share = pinned_share(activation, net)
+            share = float(activation.is_pinned(net).float().mean())
             size = float(net.abs().median()) if share >= PINNED_SHARE else None
             group = next((loop for loop in loops if index in loop.nodes), index)
             groups[group].append(Stuck(index, activation.name, share, size))

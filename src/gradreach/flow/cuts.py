@@ -10,11 +10,10 @@ from torch import Tensor
 
 from gradreach.capture.factors import call_node, conform
 from gradreach.capture.graph import Edge
-from gradreach.capture.trace import Call, Trace
+from gradreach.capture.trace import Trace, edges_of
 from gradreach.flow.loops import Loop
 from gradreach.progress import progress
 from gradreach.recurrent.chunks import Stack
-from gradreach.recurrent.run import Run
 
 # Chunk lengths go through the graph side by side, as many as this many numbers allow.
 _BATCH_ENTRIES = 2**22
@@ -64,9 +63,9 @@ def find_clocks(trace: Trace, loops: Sequence[Loop]) -> list[Clock]:
 
 def _clock(trace: Trace, loops: list[Loop]) -> Clock:
     graph, first = trace.graph, loops[0]
-    lengths = [graph.nodes[node].rule.steps for node in first.runs] or [1] * len(first.calls)
+    lengths = [graph.run_at(node).steps for node in first.runs] or [1] * len(first.calls)
     members = [loop.calls for loop in loops]
-    outputs = [edge for calls in members for call in calls for edge in _outputs(call)]
+    outputs = [edge for calls in members for call in calls for edge in edges_of(call.outputs)]
     before_state = graph.upstream(outputs)
     after_state = graph.downstream(outputs) | {index for index, _ in outputs}
     if not all(loop.owns_state for loop in loops):
@@ -77,7 +76,7 @@ def _clock(trace: Trace, loops: list[Loop]) -> Clock:
             if len(calls) == len(first.calls)
             and calls[0].nodes.start < first.calls[1].nodes.start <= calls[-1].nodes.start
             and next(calls[0].module.parameters(recurse=False), None) is not None
-            and any(index in before_state for index, _ in _outputs(calls[0]))
+            and any(index in before_state for index, _ in edges_of(calls[0].outputs))
         ] + members
     if len(first.calls) > 1:
         # No call follows the last, so recognise the rest of its step by the step before.
@@ -99,10 +98,6 @@ def _clock(trace: Trace, loops: list[Loop]) -> Clock:
     )
 
 
-def _outputs(call: Call) -> list[Edge]:
-    return [value.edge for value in call.outputs if value.edge]
-
-
 class Cuts:
     """Backward passes from the loss to `weights`, in the model's own number format."""
 
@@ -113,13 +108,15 @@ class Cuts:
         self.needed = (trace.graph.downstream(weights) & trace.reached) | {i for i, _ in weights}
         self.stacks = {
             index: Stack(run, run.tapes[0].x.dtype)
-            for index in self.needed
-            if isinstance(run := self.nodes[index].rule, Run)
+            for index, run in trace.graph.runs().items()
+            if index in self.needed
         }
 
     def lost_by_length(self) -> tuple[Tensor, Tensor]:
         """The norm of what each chunk length from 1 to T loses, and the full gradient's norm."""
-        lengths = torch.arange(1, self.steps + 1, device=self.nodes[self.weights[0][0]].slots[0][2])
+        lengths = torch.arange(
+            1, self.steps + 1, device=self.trace.graph.slot(self.weights[0]).device
+        )
         full = self._gradient(lengths[-1])
         lost = self._from_one_pass(full) or list(self._from_every_length(lengths, full))
         return torch.cat(lost), full.norm()
@@ -177,14 +174,14 @@ class Cuts:
             if node.leaf is not None:
                 continue
             yield index, pending
-            grads = [pending.pop((index, slot), None) for slot in range(len(node.slots))]
+            grads = [pending.pop(edge, None) for edge in self.trace.graph.outputs(index)]
             if all(grad is None for grad in grads):
                 continue
             for target, grad in zip(
                 node.targets, self._through(index, grads, length), strict=False
             ):
                 if target and target[0] in self.needed and grad is not None:
-                    grad = conform(grad, *self.nodes[target[0]].slots[target[1]])
+                    grad = conform(grad, self.trace.graph.slot(target))
                     grad = on_edge(index, target, grad)
                     pending[target] = pending[target] + grad if target in pending else grad
         yield -1, pending
@@ -199,7 +196,7 @@ class Cuts:
         if index not in self.stacks:
             pairs = zip(grads, node.slots, strict=True)
             return call_node(
-                node, [grad if grad is None else grad.to(slot[1]) for grad, slot in pairs]
+                node, [grad if grad is None else grad.to(slot.dtype) for grad, slot in pairs]
             )
         assert length is not None
         stack = self.stacks[index]

@@ -7,18 +7,9 @@ import torch
 
 from gradreach.capture.backward import ROUNDED, UNSEEN, Sweep
 from gradreach.capture.trace import Call, Trace, Window
+from gradreach.chain.scaled import log10_hypot
 from gradreach.flow.records import Site
 from gradreach.words import listed
-
-
-def log10_hypot(logs: list[float]) -> float:
-    """log10 of the norm of several parts together, from log10 of each part's norm."""
-    if any(map(math.isnan, logs)):
-        return math.nan
-    top = max(logs, default=-math.inf)
-    if math.isinf(top):
-        return top
-    return top + math.log10(math.hypot(*(10 ** (log - top) for log in logs)))
 
 
 def sites(trace: Trace, sweep: Sweep) -> tuple[Site, ...]:
@@ -43,7 +34,7 @@ def _measured(call: Call, sweep: Sweep) -> tuple[float, str]:
         elif port in sweep.windows:
             logs.append(float(sweep.windows[port].log10_norm()))
         doubt = doubt or sweep.doubts.get(port.base if isinstance(port, Window) else port)
-    norm = log10_hypot(logs)
+    norm = logs[0] if len(logs) == 1 else float(log10_hypot(logs))
     if doubt == UNSEEN or (doubt and norm == -math.inf):
         return math.nan, doubt
     return (norm, "measured") if norm < math.inf else (math.nan, "nonfinite")

@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from gradreach.capture.backward import Sweep, sweep
 from gradreach.capture.graph import Edge
 from gradreach.capture.trace import Entry, Trace, Value
-from gradreach.chain.scaled import Array, Scaled
+from gradreach.chain.scaled import Array, Scaled, log10_hypot
 from gradreach.errors import GradreachError
 from gradreach.flow.records import Timeline
 from gradreach.flow.recurrences import Track
 from gradreach.flow.seeds import Port, last_errors, random_error
-from gradreach.recurrent.lags import by_lag, log10_hypot
+from gradreach.recurrent.lags import by_lag
 
 
 @dataclass(frozen=True)
@@ -160,7 +160,7 @@ def _last_reached(states: Array) -> NDArray[np.int64]:
 def fourier_noise(trace: Trace, entry: Port) -> float | None:
     """log10 of the rounding that a Fourier transform spreads over all steps, if there is one."""
     nodes = (trace.graph.nodes[i] for i in trace.graph.downstream([entry.edge]) & trace.reached)
-    formats = [node.slots[0][1] for node in nodes if node.kind.startswith("Fft")]
+    formats = [node.slots[0].dtype for node in nodes if node.kind.startswith("Fft")]
     return max((math.log10(4 * torch.finfo(dtype).eps) for dtype in formats), default=None)
 
 

@@ -7,7 +7,7 @@ import torch
 
 from gradreach.capture.fused import CELLS
 from gradreach.capture.graph import Edge
-from gradreach.capture.trace import Call, Trace, Value
+from gradreach.capture.trace import Call, Trace, Value, edges_of
 from gradreach.recurrent.run import Run
 
 # Two calls in a row are as often a siamese pair or a repeated block as a recurrence.
@@ -32,8 +32,7 @@ class Loop:
         return range(self.calls[0].nodes.start, self.calls[-1].nodes.stop)
 
     def state(self, step: int) -> list[Edge]:
-        edges = (value.edge for value in self.states[step]) if self.states else ()
-        return list(dict.fromkeys(edge for edge in edges if edge))
+        return list(dict.fromkeys(edges_of(self.states[step]))) if self.states else []
 
     def overlaps(self, other: "Loop") -> bool:
         return self.nodes.start < other.nodes.stop and other.nodes.start < self.nodes.stop
@@ -41,8 +40,8 @@ class Loop:
 
 def find_loops(trace: Trace) -> list[Loop]:
     runs: dict[Call, list[int]] = {}
-    for index, node in enumerate(trace.graph.nodes):
-        if isinstance(node.rule, Run) and (call := trace.ops[node.op].call) >= 0:
+    for index in trace.graph.runs():
+        if (call := trace.op_of(index).call) >= 0:
             runs.setdefault(trace.calls[call], []).append(index)
     cells = {trace.calls[op.call] for op in trace.ops if op.name in CELLS and op.call >= 0}
     sure: list[Loop] = []
@@ -67,13 +66,12 @@ def _layer_loops(
     trace: Trace, name: str, calls: list[Call], runs: dict[Call, list[int]]
 ) -> list[Loop]:
     def goes_on(earlier: Call, later: Call) -> bool:
-        state = trace.ops[trace.graph.nodes[runs[later][0]].op].inputs[1:2]
+        state = trace.op_of(runs[later][0]).inputs[1:2]
         finals = set(earlier.outputs[1:])
-        return not layer(later).directions > 1 and bool(finals & _since(trace, earlier, state))
+        return layer(later).directions == 1 and bool(finals & _since(trace, earlier, state))
 
     def layer(call: Call) -> Run:
-        run: Run = trace.graph.nodes[runs[call][0]].rule
-        return run
+        return trace.graph.run_at(runs[call][0])
 
     chains = _chains(calls, [goes_on(*pair) for pair in pairwise(calls)])
     single_steps = all(layer(call).steps == 1 for call in calls)
@@ -166,8 +164,8 @@ def is_iteration(trace: Trace, loop: Loop) -> bool:
     data = trace.descendants(trace.inputs)
     if sliced or origins(-1) != origins(-2) or data.isdisjoint(origins(-1)):
         return False
-    at_first = trace.weights_behind(value.edge for value in loop.calls[0].inputs if value.edge)
-    return set(at_first) <= set(trace.weights_behind(v.edge for v in origins(-1) if v.edge))
+    at_first = trace.weights_behind(edges_of(loop.calls[0].inputs))
+    return set(at_first) <= set(trace.weights_behind(edges_of(origins(-1))))
 
 
 def _since(trace: Trace, call: Call, values: tuple[Value, ...]) -> set[Value]:

@@ -49,8 +49,7 @@ def survey(trace: Trace, time_axis: int | None, weights: bool = False) -> Survey
     keep: list[Edge | Window] = [port for port in ports if isinstance(port, Window)]
     loops = find_loops(trace)
     resolve = [edge for loop in loops for edge in loop.state(0)]
-    for node in (node for loop in loops for node in loop.runs):
-        resolve += [(node, slot) for slot in range(len(trace.graph.nodes[node].slots))]
+    resolve += [edge for loop in loops for node in loop.runs for edge in trace.graph.outputs(node)]
     passage = None if time_axis is None else find_passage(trace, time_axis)
     if passage:
         resolve.append(passage.entry.edge)

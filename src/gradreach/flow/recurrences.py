@@ -6,14 +6,12 @@ import numpy as np
 
 from gradreach.capture.backward import Sweep, loss_seed, sweep
 from gradreach.capture.graph import Edge
-from gradreach.capture.trace import Trace
-from gradreach.chain.scaled import Array
-from gradreach.flow.depth import log10_hypot
+from gradreach.capture.trace import Trace, edges_of
+from gradreach.chain.scaled import Array, log10_hypot
 from gradreach.flow.loops import Loop
 from gradreach.flow.records import Timeline
 from gradreach.flow.seeds import LastErrors, Port, last_errors
 from gradreach.recurrent import lags
-from gradreach.recurrent.run import Run
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,13 +45,8 @@ def follow_loops(trace: Trace, loops: list[Loop], total: Sweep) -> dict[str, Tra
     return tracks
 
 
-def run_of(trace: Trace, node: int) -> Run:
-    run: Run = trace.graph.nodes[node].rule
-    return run
-
-
 def _follow_layer(trace: Trace, loop: Loop, total: Sweep) -> Track:
-    run, totals = run_of(trace, loop.runs[0]), _totals(trace, loop, total)
+    run, totals = trace.graph.run_at(loop.runs[0]), _totals(trace, loop, total)
     if loop.runs[0] not in total.runs:
         return Track(Timeline(totals, np.full(run.steps, np.nan), 0), total, loop)
     measured = run.lags(*total.runs[loop.runs[0]])
@@ -87,9 +80,9 @@ def _follow_part(trace: Trace, loop: Loop, total: Sweep) -> Track:
     counts as part of the readout.
     """
     graph, steps = trace.graph, len(loop.calls)
-    first, final = loop.state(0), [value.edge for value in loop.calls[-1].inputs if value.edge]
+    first, final = loop.state(0), edges_of(loop.calls[-1].inputs)
     core = graph.upstream(final) & graph.downstream(first)
-    edges = [(index, slot) for index in core for slot in range(len(graph.nodes[index].slots))]
+    edges = [edge for index in core for edge in graph.outputs(index)]
     starts = [call.nodes.start for call in loop.calls]
     direct = sweep(trace, loss_seed(trace), absorb=edges)
     reached = {
@@ -118,7 +111,7 @@ def _ports(trace: Trace, loop: Loop) -> list[Port]:
         ]
     ports, step = [], 0
     for node in loop.runs:
-        run = run_of(trace, node)
+        run = trace.graph.run_at(node)
         if run.outputs[0].ndim == 3:
             ports.append(Port((node, 0), step, int(run.batch_first), 1 - run.batch_first))
         step += run.steps
@@ -127,7 +120,7 @@ def _ports(trace: Trace, loop: Loop) -> list[Port]:
 
 
 def _batch_axis(trace: Trace, edge: Edge) -> int | None:
-    if isinstance(trace.graph.nodes[edge[0]].rule, Run) and edge[1]:
+    if trace.graph.nodes[edge[0]].run and edge[1]:
         return 1  # a layer's final state: (layers, batch, units)
     return 0 if len(trace.graph.shape(edge)) > 1 else None
 
@@ -139,8 +132,8 @@ def _totals(trace: Trace, loop: Loop, total: Sweep) -> Array:
         return np.array([[_norm(total, edges) for edges in states]])
     parts = []
     for node in loop.runs:
-        run = run_of(trace, node)
-        doubted = any((node, slot) in total.doubts for slot in range(len(run.outputs)))
+        run = trace.graph.run_at(node)
+        doubted = any(edge in total.doubts for edge in trace.graph.outputs(node))
         blank = np.full((run.outputs[1].shape[0], run.steps), -np.inf)
         norms = total.runs[node][1].log10_norm if node in total.runs else blank
         parts.append(np.where(doubted & (norms == -np.inf), np.nan, norms))
@@ -148,7 +141,8 @@ def _totals(trace: Trace, loop: Loop, total: Sweep) -> Array:
 
 
 def _norm(probe: Sweep, edges: list[Edge]) -> float:
-    norm = log10_hypot([probe.norm(edge) for edge in edges])
+    logs = [probe.norm(edge) for edge in edges]
+    norm = logs[0] if len(logs) == 1 else float(log10_hypot(logs))
     return np.nan if norm == -np.inf and any(edge in probe.doubts for edge in edges) else norm
 
 
@@ -161,7 +155,7 @@ def _by_lag(trace: Trace, loop: Loop, probe: Sweep, last: LastErrors, ragged: bo
     if not (loop.runs or ragged):
         return lags.by_lag(_states(trace, loop, probe), last.last_step.max(keepdims=True))
     if loop.runs:
-        starts = np.cumsum([0] + [run_of(trace, node).steps for node in loop.runs])
+        starts = np.cumsum([0] + [trace.graph.run_at(node).steps for node in loop.runs])
         steps = int(starts[-1])
         parts = [
             (int(start), probe.runs[node][1].log10_state)
@@ -178,5 +172,5 @@ def _by_lag(trace: Trace, loop: Loop, probe: Sweep, last: LastErrors, ragged: bo
     states = np.full((steps, len(last.last_step)), -np.inf)
     for start, part in parts:
         block = states[start : start + len(part), : part.shape[1]]
-        block[:] = lags.log10_hypot(np.stack([block, part[:, : block.shape[1]]]), 0)
+        block[:] = log10_hypot(np.stack([block, part[:, : block.shape[1]]]), 0)
     return lags.by_lag(states, last.last_step)

@@ -70,7 +70,7 @@ def _masked(error: Scaled, port: Port, keep: NDArray[np.bool_]) -> Scaled:
 
 def random_error(trace: Trace, edge: Edge, axis: int, chosen: NDArray[np.bool_]) -> Tensor:
     """A seeded random error for an edge, zero except at the chosen indices along an axis."""
-    _, dtype, device = trace.graph.nodes[edge[0]].slots[edge[1]]
+    _, dtype, device = trace.graph.slot(edge)
     generator = torch.Generator().manual_seed(0)
     error = torch.randn(trace.graph.shape(edge), generator=generator, device="cpu")
     error.movedim(axis, 0)[torch.from_numpy(~chosen)] = 0

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from gradreach.capture.backward import loss_seed, sweep
-from gradreach.capture.graph import Edge
 from gradreach.capture.step import Loss, traced
 from gradreach.capture.trace import Trace
 from gradreach.chain.scaled import Array, Scaled
@@ -79,7 +78,7 @@ def _measure(trace: Trace) -> tuple[Tensor, Tensor]:
             "detach. Use measure with time_axis to see how far back its gradient goes."
         )
     nodes = trace.graph.nodes
-    runs = {i: node.rule for i, node in enumerate(nodes) if isinstance(node.rule, Run)}
+    runs = trace.graph.runs()
     if any(run.directions > 1 for run in runs.values()):
         raise GradreachError(
             "A bidirectional layer reads the whole sequence from both ends, so it cannot be run "
@@ -101,7 +100,7 @@ def _measure(trace: Trace) -> tuple[Tensor, Tensor]:
 
 def _of_one_run(trace: Trace, index: int, run: Run, counted: list[bool]) -> tuple[Tensor, Tensor]:
     """One built-in layer whose weights serve nothing else: no chunk length needs its own pass."""
-    edges: list[Edge] = [(index, slot) for slot in range(len(run.outputs))]
+    edges = trace.graph.outputs(index)
     reached = sweep(trace, loss_seed(trace), absorb=edges).kept
     if not reached:
         raise _no_gradient()

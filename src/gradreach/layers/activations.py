@@ -9,6 +9,9 @@ from torch import Tensor
 
 from gradreach.errors import GradreachError
 
+# A sigmoid or tanh unit is pinned when its slope is below this share of the largest.
+PINNED_SLOPE = 0.02
+
 
 @dataclass(frozen=True)
 class Activation:
@@ -19,6 +22,9 @@ class Activation:
     slope: Callable[[Tensor], Tensor]
     log_slope: Callable[[Tensor], Tensor]
     max_slope: float
+
+    def is_pinned(self, net: Tensor) -> Tensor:
+        return self.slope(net) < PINNED_SLOPE * self.max_slope
 
 
 def _log_sigmoid_slope(net: Tensor) -> Tensor:
@@ -50,9 +56,6 @@ RELU = Activation(
     1.0,
 )
 ACTIVATIONS = {activation.name: activation for activation in (SIGMOID, TANH, RELU)}
-
-# A sigmoid or tanh unit is pinned when its slope is below this share of the largest.
-PINNED_SLOPE = 0.02
 
 
 def activation_named(name: str) -> Activation:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gradreach.layers.activations import PINNED_SLOPE, RELU
+from gradreach.layers.activations import RELU
 from gradreach.recurrent.layout import Layout
 from gradreach.recurrent.tape import Tape
 
@@ -19,10 +19,7 @@ def pinned_share(tape: Tape, layout: Layout) -> float:
     shares = []
     for activation, net in zip(tape.cell.activations, tape.net(_ALL), strict=False):
         net = layout.pack(net).flatten(0, -2)
-        if activation is RELU:
-            pinned = (net <= 0).all(0)
-        else:
-            pinned = activation.slope(net) < PINNED_SLOPE * activation.max_slope
+        pinned = (net <= 0).all(0) if activation is RELU else activation.is_pinned(net)
         shares.append(int(pinned.count_nonzero()) / pinned.numel())
     return sum(shares) / len(shares)
 

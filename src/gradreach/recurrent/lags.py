@@ -1,15 +1,11 @@
 """The error by lag: how much of what enters at a sequence's last step is left q steps earlier."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from gradreach.chain.scaled import Array
-
-_LN_100 = math.log(100)
+from gradreach.chain.scaled import Array, log10_hypot
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,11 +13,6 @@ class Lags:
     log10_by_lag: Array
     # The distance from the first step to the first that the errors reach directly.
     need: int
-
-
-def log10_hypot(log10: Array, axis: int) -> Array:
-    """log10 of the Euclidean norm along an axis, from log10 of the entries."""
-    return (torch.from_numpy(log10 * _LN_100).logsumexp(axis) / _LN_100).numpy()
 
 
 def at_lags(values: Array, last_step: NDArray[np.int64], missing: float) -> Array:

@@ -10,13 +10,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gradreach.chain.scaled import Array, Scaled
+from gradreach.chain.scaled import Array, Scaled, log10_hypot
 from gradreach.chain.sweep import exponents
 from gradreach.errors import GradreachError
 from gradreach.layers.cells import CELLS
 from gradreach.recurrent import gates
 from gradreach.recurrent.forward import run_layer
-from gradreach.recurrent.lags import Lags, by_lag, log10_hypot
+from gradreach.recurrent.lags import Lags, by_lag
 from gradreach.recurrent.layer import pull_layer
 from gradreach.recurrent.layout import Layout, columns, move_rows, nonzero_rows
 from gradreach.recurrent.limits import require_memory

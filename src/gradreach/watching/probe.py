@@ -16,7 +16,7 @@ from gradreach.capture.taps import Invocation, Taps
 from gradreach.capture.wrappers import is_sharded, shells, without_ddp
 from gradreach.chain.scaled import Array
 from gradreach.watching import blocks
-from gradreach.watching.readings import Reader, Reading, bias_indices, hypot
+from gradreach.watching.readings import Reader, Reading, bias_indices
 
 OnPass = Callable[[Reading, list[Invocation], Objective | None], None]
 _grad = attrgetter("grad")
@@ -143,7 +143,7 @@ class Probe:
         errors = reading.errors
         if self._sum is not None:
             # Each batch has activations of its own, so the squares of their errors add up.
-            loss, errors = loss + self._sum.loss, hypot(np.stack([errors, self._sum.errors]))
+            loss, errors = loss + self._sum.loss, log10_hypot([errors, self._sum.errors])
         self._sum = Sum(loss, errors, reading.grads)
         self.taps.on = False  # a replay must not be tapped
         try:

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from gradreach.capture.norms import Gauge
-from gradreach.chain.scaled import Array
+from gradreach.chain.scaled import Array, log10_hypot
 from gradreach.evidence.units import DEAD_SHARE
 
 _LN_100 = math.log(100)
@@ -73,20 +73,13 @@ class Reader:
         return errors, order, False
 
 
-def hypot(logs: Array) -> Array:
-    """log10 √(Σ norm²) along the first axis, from log10 of the norms."""
-    total: Array = np.logaddexp.reduce(logs * _LN_100) / _LN_100
-    return total
-
-
 def over_ranks(figures: Array, shards: Array) -> Array:
     """Join the ranks' figures (ranks, n) into those of one process that had all the batches.
 
     A tensor split k ways has norm² = k · mean of the local norm². The error at an activation is
     split over all W ranks and enters the averaged gradient with weight 1/W, so for it k = 1/W.
     """
-    with np.errstate(invalid="ignore"):
-        return hypot(figures) + np.log10(shards / len(figures)) / 2
+    return log10_hypot(figures) + np.log10(shards / len(figures)) / 2
 
 
 def bias_indices(parameters: dict[str, nn.Parameter]) -> list[int]:

@@ -20,6 +20,7 @@ from gradreach.capture.ranks import Team, is_distributed
 from gradreach.capture.taps import Invocation
 from gradreach.capture.wrappers import shard_count
 from gradreach.causes.places import is_inside
+from gradreach.chain.scaled import log10_hypot
 from gradreach.diagnosis import Ignore, intentions
 from gradreach.errors import GradreachError
 from gradreach.evidence.dossier import Demands
@@ -28,7 +29,7 @@ from gradreach.watching.examiner import Examiner
 from gradreach.watching.ledger import Ledger
 from gradreach.watching.outlets import Outlet, Outlets, warn
 from gradreach.watching.probe import Probe, Sum
-from gradreach.watching.readings import Reading, hypot, over_ranks
+from gradreach.watching.readings import Reading, over_ranks
 from gradreach.watching.records import Record
 from gradreach.watching.settings import Settings
 from gradreach.words import listed
@@ -257,7 +258,7 @@ class Watcher:
             return entry
         step, when, (loss, errors, grads), *rest = entry
         errors.flags.writeable = grads.flags.writeable = False
-        norm, layers = float(hypot(grads)), self._probe.layers
+        norm, layers = float(log10_hypot(grads)), self._probe.layers
         record = Record(step, when, loss, norm, layers, errors, self._names, grads, *rest)
         cell[0] = record
         return record
