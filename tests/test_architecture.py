@@ -6,7 +6,7 @@ import gradreach
 SOURCE = Path(gradreach.__file__).parent
 # As in docs/architecture.md. A part imports only from parts before it.
 ORDER = [
-    *("errors", "words", "files", "plain", "progress", "viewable"),
+    *("errors", "words", "names", "demands", "files", "plain", "progress", "viewable"),
     *("layers", "chain", "recurrent", "capture", "flow", "bounds", "evidence", "findings"),
     *("causes", "diagnosis", "repairs", "watching", "report", "targets", "integrations", "cli"),
     *("__main__", "__init__"),

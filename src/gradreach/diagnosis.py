@@ -1,11 +1,10 @@
 """`check`: gather the evidence, ask each cause, keep the roots."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
 
-from gradreach.capture.step import Loss, traced
+from gradreach.capture.step import Loss
 from gradreach.causes import (
     axis,
     contracting,
@@ -20,15 +19,12 @@ from gradreach.causes import (
     underflow,
     unused,
 )
-from gradreach.causes.places import is_inside
 from gradreach.causes.roots import with_root
-from gradreach.errors import GradreachError
-from gradreach.evidence.dossier import Demands, Evidence
+from gradreach.demands import Demands, Ignore
+from gradreach.evidence.dossier import Evidence, gathered
 from gradreach.evidence.rank import collapse_note, rank_of
-from gradreach.findings import CAUSES, Finding, Report
+from gradreach.findings import Finding, Report
 from gradreach.words import named
-
-Ignore = Iterable[str | tuple[str, str]]
 
 # Faults of wiring, which hold whatever the values are.
 _WIRING = (severed.find, axis.find, leak.find)
@@ -61,12 +57,9 @@ def check(
     batch_axis: samples along this input axis must not affect each other.
     ignore: causes, or (cause, where) pairs, that are intended. They become notes.
     """
-    demands, intended = Demands(need, causal, time_axis, batch_axis), intentions(ignore)
-    with traced(model, inputs, loss, detail=True) as trace:
-        return diagnose(
-            Evidence(trace, demands, lambda prepare: traced(model, inputs, loss, prepare=prepare)),
-            intended,
-        )
+    demands = Demands.of(need, causal, time_axis, batch_axis, ignore)
+    with gathered(model, inputs, loss, demands) as evidence:
+        return diagnose(evidence)
 
 
 def assert_flows(model: nn.Module, inputs: Any, loss: Loss = None, **options: Any) -> None:
@@ -77,9 +70,7 @@ def assert_flows(model: nn.Module, inputs: Any, loss: Loss = None, **options: An
         raise AssertionError(report)
 
 
-def diagnose(
-    evidence: Evidence, intended: Iterable[tuple[str, str]] = (), *, with_rank: bool = False
-) -> Report:
+def diagnose(evidence: Evidence, *, with_rank: bool = False) -> Report:
     """Judge a step that has been traced with detail. `with_rank` pays for the rank in any case."""
     flow = evidence.survey.flow
     roots: list[Finding] = []
@@ -98,7 +89,7 @@ def diagnose(
     findings = []
     for root in roots:
         summary = f"{root.cause} in {named(root.where)}. {root.message}"
-        if any(root.cause == cause and is_inside(root.where, where) for cause, where in intended):
+        if evidence.demands.ignores(root.cause, root.where):
             notes.append(f"Ignored: {summary}")
         elif root.severity == "risk" and root.weights and evidence.fitted:
             notes.append(f"Harmless while the model fits this batch: {summary}")
@@ -111,15 +102,3 @@ def diagnose(
     if rank and rank.is_collapsed and not has_trend:
         notes.append(collapse_note(rank))
     return Report(tuple(findings), tuple(dict.fromkeys(notes)), flow, rank)
-
-
-def intentions(ignore: Ignore) -> list[tuple[str, str]]:
-    entries = [ignore] if isinstance(ignore, str) else list(ignore)
-    pairs = [(entry, "") if isinstance(entry, str) else tuple(entry) for entry in entries]
-    for pair in pairs:
-        if len(pair) != 2 or pair[0] not in CAUSES:
-            raise GradreachError(
-                f"Cannot ignore {pair[0]!r}. Pass a list of causes or (cause, where) pairs; "
-                f"the causes are {', '.join(CAUSES)}."
-            )
-    return [(cause, where) for cause, where in pairs]

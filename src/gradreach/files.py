@@ -13,7 +13,13 @@ def contents(path: str | PathLike[str], most: int = -1) -> bytes:
         with Path(path).open("rb") as file:
             return file.read(most)
     except OSError as error:
-        raise unreadable(path, str(error.strerror).lower()) from None
+        why = "it is a folder" if Path(path).is_dir() else str(error.strerror).lower()
+        raise unreadable(path, why) from None
+
+
+def require_readable(path: str | PathLike[str]) -> None:
+    if not contents(path, 1):
+        raise unreadable(path, "the file is empty")
 
 
 def unreadable(path: str | PathLike[str], why: str) -> GradreachError:

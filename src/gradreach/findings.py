@@ -2,7 +2,7 @@
 
 import linecache
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from gradreach.chain.scaled import Array
 from gradreach.evidence.rank import Rank
@@ -10,15 +10,7 @@ from gradreach.flow.records import Flow
 from gradreach.plain import from_plain, to_plain
 from gradreach.viewable import Viewable
 
-if TYPE_CHECKING:
-    from rich.console import RenderableType
-
 Severity = Literal["fault", "risk"]
-
-CAUSES = (
-    *("severed", "unused", "flat", "dead", "saturated", "contracting", "forgetting"),
-    *("expanding", "nonfinite", "underflow", "axis", "leak"),
-)
 
 
 @dataclass(frozen=True)
@@ -53,7 +45,7 @@ class Finding:
         return from_plain(cls, values)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Report(Viewable):
     """The verdict on one step. Print it, or show it in a notebook."""
 
@@ -65,15 +57,3 @@ class Report(Viewable):
     @property
     def ok(self) -> bool:
         return not self.findings
-
-    def __rich__(self) -> "RenderableType":
-        from gradreach.report.terminal import render
-
-        return render(self)
-
-    def __str__(self) -> str:
-        from gradreach.report.terminal import as_text
-
-        return as_text(self)
-
-    __repr__ = __str__

@@ -9,13 +9,18 @@ from gradreach.files import write
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+    from rich.console import RenderableType
+
+
+def is_page(path: str | PathLike[str]) -> bool:
+    return Path(path).suffix.lower() in (".html", ".htm")
 
 
 class Viewable:
     def save(self, path: str | PathLike[str]) -> None:
         """Write one self-contained .html page, or a .json document."""
         file = Path(path)
-        if file.suffix.lower() in (".html", ".htm"):
+        if is_page(file):
             from gradreach.report.page import save_page
 
             save_page(self, file)
@@ -39,3 +44,13 @@ class Viewable:
         from gradreach.report.page import page
 
         return page(self, standalone=False)
+
+    def __rich__(self) -> "RenderableType":
+        from gradreach.report.views import render
+
+        return render(self)
+
+    def __repr__(self) -> str:
+        from gradreach.report.terminal import as_text
+
+        return as_text(self)

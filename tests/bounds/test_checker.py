@@ -70,7 +70,7 @@ def test_a_file_that_is_no_certificate_is_named(tmp_path):
     certify(nn.Linear(2, 2)).save(path)
     for content in path.read_bytes()[:-9], b"", b"not a certificate at all":
         path.write_bytes(content)
-        with pytest.raises(GradreachError, match=r"proof\.safetensors.* damaged"):
+        with pytest.raises(GradreachError, match=r"proof\.safetensors.* (damaged|empty)"):
             verify(path)
     for metadata, words in (
         (None, "not a certificate"),
@@ -90,7 +90,12 @@ def test_a_file_that_is_no_certificate_is_named(tmp_path):
 
 def test_the_checker_and_the_search_share_only_the_layers():
     for part in "checker", "search":
-        allowed = (f"gradreach.bounds.{part}", "gradreach.layers", "gradreach.errors")
+        allowed = (
+            f"gradreach.bounds.{part}",
+            "gradreach.layers",
+            "gradreach.errors",
+            "gradreach.files",
+        )
         for source in (Path(checker.__file__).parents[1] / part).glob("*.py"):
             for node in ast.walk(ast.parse(source.read_text())):
                 if isinstance(node, ast.ImportFrom) and node.module.startswith("gradreach"):

@@ -1,5 +1,7 @@
 import math
+import random
 
+import numpy as np
 import pytest
 import torch
 from bounds.oracles import Lambda
@@ -60,6 +62,8 @@ def with_nan():
         (lambda: Lambda(lambda x: x / 0), "divides by zero"),
         (lambda: Lambda(lambda x: x + x.detach()), "`detach`"),
         (lambda: Lambda(lambda x: x + torch.randn(3)), "random"),
+        (lambda: Lambda(lambda x: x * random.random()), "random"),
+        (lambda: Lambda(lambda x: x * np.random.rand()), "random"),  # noqa: NPY002
         (lambda: Lambda(lambda x: x.to(torch.int64)), "casts"),
         (lambda: Lambda(Reversal.apply), "autograd.Function"),
         (lambda: Lambda(branching), "`gt`"),
@@ -173,14 +177,14 @@ def test_the_model_is_left_as_it_was(context):
 
     model = Lambda(remembering, S(L(3, 3), nn.GELU(), nn.BatchNorm1d(3)))
     before = {name: value.clone() for name, value in model.state_dict().items()}
-    parameters, random = list(model.parameters()), torch.get_rng_state()
+    parameters, generator = list(model.parameters()), torch.get_rng_state()
     with context():
         with pytest.raises(GradreachError):
             certify(model)
         assert model.training
         assert math.isfinite(certify(model.eval(), around=torch.ones(1, 3), radius=0.1).log10_found)
     assert not hasattr(model, "last")
-    assert torch.equal(random, torch.get_rng_state())
+    assert torch.equal(generator, torch.get_rng_state())
     assert all(torch.equal(before[name], value) for name, value in model.state_dict().items())
     assert all(
         a is b and a.grad is None for a, b in zip(parameters, model.parameters(), strict=True)

@@ -7,7 +7,7 @@ from faults import FAULTS
 from sound import SOUND
 
 from gradreach import check
-from gradreach.findings import CAUSES
+from gradreach.demands import CAUSES
 
 faults = pytest.mark.parametrize(
     ("build", "cause", "where", "options"), FAULTS, ids=[case[0].__name__ for case in FAULTS]

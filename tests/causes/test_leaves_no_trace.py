@@ -120,7 +120,7 @@ def test_inputs_made_in_inference_mode():
         (torch.ones(5, 2, 3), {"batch_axis": -4}, "batch_axis=-4 is not an axis"),
         (torch.ones(5, 2, 3), {"time_axis": "t"}, "must be an integer"),
         (torch.ones(5, 2, 3), {"need": 6}, "longer than the sequence, which has 5"),
-        (torch.ones(5, 2, 3), {"need": -1}, "not a number of steps"),
+        (torch.ones(5, 2, 3), {"need": -1}, "need is -1"),
         (torch.ones(5, 2, 3), {"ignore": ["sleepy"]}, "Cannot ignore 'sleepy'"),
     ],
 )

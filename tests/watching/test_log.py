@@ -88,7 +88,7 @@ def test_damage_and_a_change_of_model_are_noted(tmp_path):
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        (None, "no file"),
+        (None, "no such file"),
         (b"", "empty"),
         (b"\x80\x02weights", "not a log"),
         (b'{"step":1}\n', "not a log"),

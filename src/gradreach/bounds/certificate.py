@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from decimal import ROUND_CEILING, Context, Decimal
 from functools import cached_property
 from os import PathLike
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -14,11 +14,8 @@ from torch import Tensor
 from gradreach.bounds import saving
 from gradreach.bounds.checker.claim import Claim, Problem
 from gradreach.chain.scaled import Array
-from gradreach.viewable import Viewable
+from gradreach.viewable import Viewable, is_page
 from gradreach.words import counted, power
-
-if TYPE_CHECKING:
-    from rich.console import RenderableType
 
 # log10 of the share of the error below which learning usually fails.
 VANISHED = -4
@@ -33,7 +30,7 @@ class Proof:
     witness: Mapping[str, Tensor]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Certificate(Viewable):
     """Bounds on a Jacobian: from input to output, or from state to state over `lag` steps."""
 
@@ -48,16 +45,16 @@ class Certificate(Viewable):
     found_for: str
     # Proved too: the product of the layers' or steps' norms.
     log10_norm_product: float
-    proof: Proof = field(repr=False)
+    proof: Proof
     # The rest is for recurrences. The curves hold the bound at each lag from 0 to `lag`.
     lag: int | None = None
     rate: float | None = None
     log10_classical: float | None = None
-    log10_upper_by_lag: Array | None = field(default=None, repr=False)
-    log10_classical_by_lag: Array | None = field(default=None, repr=False)
+    log10_upper_by_lag: Array | None = None
+    log10_classical_by_lag: Array | None = None
     # With `around`.
     radius: float | None = None
-    find_radius: Callable[[], float | None] | None = field(default=None, repr=False)
+    find_radius: Callable[[], float | None] | None = None
 
     @cached_property
     def largest_radius(self) -> float | None:
@@ -141,18 +138,14 @@ class Certificate(Viewable):
         return {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in values.items()}
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write the weights, the claim and the witness as safetensors, for `verify`."""
-        saving.write(path, self.proof.problem, self.proof.claim, self.proof.witness)
+        """Write the weights, the claim and the witness as safetensors, for `verify`.
 
-    def __rich__(self) -> "RenderableType":
-        from gradreach.report.certificate import render
-
-        return render(self)
-
-    def __str__(self) -> str:
-        from gradreach.report.terminal import as_text
-
-        return as_text(self)
+        A path that ends in .html gets the page instead.
+        """
+        if is_page(path):
+            super().save(path)
+        else:
+            saving.write(path, self.proof.problem, self.proof.claim, self.proof.witness)
 
 
 def outwards(log10: float, side: int = 1) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import torch
@@ -19,7 +19,8 @@ from gradreach.bounds.reading.models import FeedForward, Stacks, matrix_net, rea
 from gradreach.bounds.reading.weighted import stacks_of
 from gradreach.bounds.region import Region, real_tensor
 from gradreach.bounds.search.witness import Greedy, Search, work
-from gradreach.errors import GradreachError
+from gradreach.capture.wrappers import shells
+from gradreach.errors import GradreachError, whole_number
 from gradreach.layers.activations import activation_named
 from gradreach.layers.cell_ranges import Recurrence
 from gradreach.layers.intervals import Interval
@@ -46,16 +47,15 @@ def certify(
     a module, a square matrix W stands for the net y(t) = f(W·y(t−1) + input(t)), with f the
     `activation`: "sigmoid" unless given.
     """
-    if isinstance(lag, bool) or not isinstance(lag, Integral) or lag < 1:
-        raise GradreachError(f"lag is {lag!r}. Pass a whole number of steps, at least 1.")
+    lag = whole_number("lag", lag, 1)
     if not isinstance(radius, Real | Tensor) or not 0 <= radius < math.inf:
         raise GradreachError(f"radius is {radius!r}. Pass a finite number, at least 0.")
     region = Region.of(around, float(radius), input_range)
     if not isinstance(module, nn.Module):
-        return _recurrent(_matrix(module, activation or "sigmoid"), int(lag), region)
+        return _recurrent(_matrix(module, activation or "sigmoid"), lag, region)
     if activation is not None:
         raise GradreachError("`activation` goes with a weight matrix. A module has its own.")
-    module = getattr(module, "_orig_mod", module)  # what torch.compile wrapped
+    module = shells(module)[-1]
     shown = (
         region.centre
         if region.centre is not None or example is None
@@ -63,7 +63,7 @@ def certify(
     )
     model = read(module, None if shown is None else tuple(shown.shape))
     if isinstance(model, Stacks):
-        return _recurrent(model, int(lag), region)
+        return _recurrent(model, lag, region)
     return _feed_forward(module, model, region)
 
 

@@ -1,8 +1,6 @@
 """Copying a model, also one that `copy.deepcopy` refuses."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
@@ -63,16 +61,3 @@ def materialised(model: nn.Module, inputs: Any, loss: Loss) -> nn.Module:
         elif isinstance(module, nn.modules.batchnorm._NormBase):
             module.reset_running_stats()
     return shaped
-
-
-@contextmanager
-def seeded(model: nn.Module, seed: int) -> Iterator[None]:
-    """Make dropout and lazy modules draw from `seed`, and restore the random state afterwards."""
-    devices = {p.device for p in model.parameters() if p.device.type != "cpu"}
-    kind = next(iter(devices)).type if devices else "cuda"
-    with torch.random.fork_rng(list(devices), device_type=kind), torch.inference_mode(False):
-        torch.default_generator.manual_seed(seed)
-        for device in devices:
-            state = torch.Generator(device).manual_seed(seed).get_state()
-            torch.get_device_module(device).set_rng_state(state, device)
-        yield

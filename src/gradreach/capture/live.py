@@ -18,7 +18,8 @@ from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 from gradreach.capture import step
 from gradreach.capture.nests import tensors_in
 from gradreach.capture.passes import PassRecorder
-from gradreach.capture.recorder import _replaced
+from gradreach.capture.patches import after_each, replaced
+from gradreach.capture.wrappers import is_wrapper, parameters_of
 
 # A loss may be made of a pass from before this many other backward passes. In a GAN it is two.
 _LEAD = 4
@@ -35,17 +36,6 @@ class Backward:
     skipped: int  # the backward passes that ran before this one
 
 
-def after_each(owner: type, name: str, notice: Callable[[Any], None]) -> Any:
-    """A context in which `notice` is handed each object whose method of this name has just run."""
-
-    def method(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        result = original(self, *args, **kwargs)
-        notice(self)
-        return result
-
-    return _replaced(owner, name, method)
-
-
 @contextmanager
 def until_backward(stop: Callable[[Backward], NoReturn], skip: int = 0) -> Iterator[None]:
     """Inside the block, `skip` backward passes run. The next is not run but handed to `stop`."""
@@ -53,11 +43,11 @@ def until_backward(stop: Callable[[Backward], NoReturn], skip: int = 0) -> Itera
         follower = _Follower(stop, patches.close, skip)
         patches.enter_context(torch.compiler.set_stance("force_eager"))
         for patch in (
-            _replaced(nn.Module, "__call__", follower.call_module),
-            _replaced(DataLoader, "__iter__", follower.load_data),
-            _replaced(_BaseDataLoaderIter, "__next__", follower.load_data),
-            _replaced(torch.autograd, "backward", follower.backward),
-            _replaced(Tensor, "backward", follower.tensor_backward),
+            replaced(nn.Module, "__call__", follower.call_module),
+            replaced(DataLoader, "__iter__", follower.load_data),
+            replaced(_BaseDataLoaderIter, "__next__", follower.load_data),
+            replaced(torch.autograd, "backward", follower.backward),
+            replaced(Tensor, "backward", follower.tensor_backward),
             after_each(Optimizer, "add_param_group", follower.meet_optimizer),
             after_each(torch.amp.GradScaler, "scale", follower.meet_scaler),
         ):
@@ -165,7 +155,7 @@ class _Follower:
             self.recording = ExitStack()
             self.recording.enter_context(self.recorder.recording())
             # Again on top of the recorder's own stand-in, to hear of each call first.
-            self.recording.enter_context(_replaced(nn.Module, "__call__", self.call_module))
+            self.recording.enter_context(replaced(nn.Module, "__call__", self.call_module))
 
     def _may_learn(self, module: nn.Module) -> bool:
         if torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters()):
@@ -186,16 +176,6 @@ class _Follower:
             self.evaluations.add(place)
         if came_round or len(abandoned) == len(passes):
             self.forget()
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def is_wrapper(module: nn.Module) -> bool:
-    """Whether the module only hands its calls on to the model: compiled, or run in parallel."""
-    parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
-    return parallel or "_orig_mod" in module._modules
 
 
 def _is_checking() -> bool:

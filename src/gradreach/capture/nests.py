@@ -32,6 +32,11 @@ def tensors_in(nest: Any) -> list[Tensor]:
     return found
 
 
+def without_history(tensor: Tensor) -> Tensor:
+    """The same values, which still ask for a gradient but pass it on to nothing."""
+    return tensor if tensor.grad_fn is None else tensor.detach().requires_grad_()
+
+
 def map_tensors(change: Callable[[Tensor], Any], nest: Any) -> Any:
     """Change the tensors in plain containers. A container with no change is returned itself."""
     if isinstance(nest, Tensor):

@@ -1,11 +1,9 @@
 """The context manager that turns live code into a trace."""
 
-import sys
 import threading
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.utils.checkpoint
@@ -15,9 +13,10 @@ from gradreach.capture.graph import Edge
 from gradreach.capture.lineage import Lineage, memory_of
 from gradreach.capture.nests import map_tensors, tensors_in
 from gradreach.capture.operations import Operations
+from gradreach.capture.patches import eagerly, replaced
 from gradreach.capture.source import user_line
 from gradreach.capture.state import Journal
-from gradreach.capture.trace import Call, Entry, Trace, Value, Window, is_plain
+from gradreach.capture.trace import Call, Entry, Trace, Value, Window, cutter, is_plain
 from gradreach.capture.wrappers import without_ddp
 
 # Recording replaces a few of PyTorch's functions for the whole process.
@@ -58,10 +57,8 @@ class Recorder:
                 (checkpoints.CheckpointFunction, "apply", self._reentrant_checkpoint),
                 (checkpoints, "_checkpoint_without_reentrant_generator", _no_checkpoint),
             ):
-                stack.enter_context(_replaced(owner, name, stand_in))
-            # Importing the compiler takes a second, and nothing is compiled if it is not loaded.
-            if "torch._dynamo" in sys.modules:
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
+                stack.enter_context(replaced(owner, name, stand_in))
+            stack.enter_context(eagerly())
             stack.enter_context(torch.jit._fuser.optimized_execution(False))
             stack.enter_context(self.operations)
             yield
@@ -204,25 +201,5 @@ def _can_tap(tensor: Tensor) -> bool:
     return is_free and tensor.is_floating_point() and is_plain(tensor)
 
 
-def cutter(view: Tensor, base: Tensor) -> Callable[[Tensor], Tensor]:
-    layout = base.shape, base.stride()
-    window = view.shape, view.stride(), view.storage_offset() - base.storage_offset()
-    return lambda error: error.new_empty_strided(*layout).copy_(error).as_strided(*window)
-
-
 def _no_checkpoint(*args: Any, **kwargs: Any) -> Generator[None]:
     yield
-
-
-def _replaced(owner: Any, name: str, stand_in: Callable[..., Any]) -> Any:
-    """Replace a function for this thread. The stand-in gets the original as its first argument."""
-    inherited = isinstance(owner, type) and name == "__call__" and name not in vars(owner)
-    original = type.__call__ if inherited else getattr(owner, name)
-    thread = threading.get_ident()
-
-    def replacement(*args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() != thread:
-            return original(*args, **kwargs)
-        return stand_in(original, *args, **kwargs)
-
-    return mock.patch.object(owner, name, replacement)

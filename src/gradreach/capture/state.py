@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from gradreach.capture.randomness import devices_of, forked
 from gradreach.capture.trace import is_plain
 
 _CONTAINERS = (OrderedDict, dict, set, list, deque)
@@ -74,12 +75,10 @@ def preserved(model: nn.Module, *others: Any) -> Iterator[Journal]:
                 journal.save(buffer)
     for other in others:
         snapshot.take(other, _NESTING + 2, objects=True)
-    devices = {parameter.device for parameter, _, _ in snapshot.parameters} - {torch.device("cpu")}
     with ExitStack() as stack:
-        kind = next(iter(devices)).type if devices else "cuda"
-        stack.enter_context(torch.random.fork_rng(list(devices), device_type=kind))
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
+        stack.enter_context(
+            forked(devices_of(parameter for parameter, _, _ in snapshot.parameters))
+        )
         stack.callback(snapshot.restore)
         stack.callback(journal.undo)
         for module in modules:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from gradreach.capture.nests import map_tensors, tensors_in
+from gradreach.capture.nests import map_tensors, tensors_in, without_history
 from gradreach.capture.recorder import Recorder
 from gradreach.capture.state import Journal, preserved
 from gradreach.capture.trace import Trace
@@ -47,7 +47,8 @@ def traced(
         if prepare:
             prepare(journal)
         recorder = Recorder(set(model.modules()).__contains__, detail=detail, journal=journal)
-        inputs = map_tensors(_without_history, inputs)
+        # The clone is no leaf, so the model may still write to it.
+        inputs = map_tensors(lambda t: without_history(t).clone() if t.grad_fn else t, inputs)
         # Autocast's cache of cast weights may hold copies that have no graph.
         torch.clear_autocast_cache()
         try:
@@ -69,10 +70,6 @@ def _step(model: nn.Module, inputs: Any, loss: Loss) -> Any:
     else:
         output = network(inputs)
     return (loss or _default_loss)(output)
-
-
-def _without_history(tensor: Tensor) -> Tensor:
-    return tensor if tensor.grad_fn is None else tensor.detach().requires_grad_().clone()
 
 
 def _default_loss(output: Any) -> Any:
@@ -117,9 +114,13 @@ def _as_scalar(loss: Any) -> Tensor:
     return loss
 
 
-def validate(model: nn.Module, inputs: Any, loss: Loss) -> None:
+def require_module(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise GradreachError(f"`model` must be a torch.nn.Module, not a {type(model).__name__}.")
+
+
+def validate(model: nn.Module, inputs: Any, loss: Loss) -> None:
+    require_module(model)
     if loss is not None and not callable(loss):
         raise GradreachError(
             f"`loss` must be a function of the model's output, not a {type(loss).__name__}. "

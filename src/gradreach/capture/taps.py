@@ -21,11 +21,10 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from gradreach.capture.listening import inside_backward, uncompiled
-from gradreach.capture.nests import map_tensors, tensors_in
+from gradreach.capture.nests import map_tensors, tensors_in, without_history
 from gradreach.capture.norms import SMALL, condensed
-from gradreach.capture.recorder import cutter
 from gradreach.capture.source import user_line
-from gradreach.capture.trace import Source
+from gradreach.capture.trace import Source, cutter
 
 MODEL_NODES = "gradreach.nodes"  # on the node of a model's output: all the nodes of that call
 _SLOT = "_compiled_call_impl"
@@ -265,11 +264,7 @@ def _distinct(tensors: list[Tensor]) -> Iterable[tuple[int, Tensor]]:
     return {id(tensor): (position, tensor) for position, tensor in enumerate(tensors)}.values()
 
 
-def _without_graph(tensor: Tensor) -> Tensor:
-    return tensor if tensor.grad_fn is None else tensor.detach().requires_grad_()
-
-
-_unlinked = partial(map_tensors, _without_graph)
+_unlinked = partial(map_tensors, without_history)
 
 
 def _attach(tensor: Any, hook: Callable[[Tensor | None], None]) -> None:

@@ -86,6 +86,13 @@ class Window:
     cut: Callable[[Tensor], Tensor]
 
 
+def cutter(view: Tensor, base: Tensor) -> Callable[[Tensor], Tensor]:
+    """Takes the view's error out of the base's."""
+    layout = base.shape, base.stride()
+    window = view.shape, view.stride(), view.storage_offset() - base.storage_offset()
+    return lambda error: error.new_empty_strided(*layout).copy_(error).as_strided(*window)
+
+
 @dataclass(slots=True, eq=False)
 class Call:
     """One call of a module."""

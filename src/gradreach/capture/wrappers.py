@@ -1,10 +1,11 @@
-"""Seeing through DistributedDataParallel, FSDP2 and torch.compile."""
+"""Seeing through DistributedDataParallel, FSDP2, torch.compile and optimisers."""
 
 import math
 import sys
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 _FSDP = "torch.distributed.fsdp"
 
@@ -17,9 +18,19 @@ def shells(model: nn.Module) -> list[nn.Module]:
     return [model] if compiled is None else [model, *shells(compiled)]
 
 
+def is_wrapper(module: nn.Module) -> bool:
+    """Whether the module only hands its calls on to the model: compiled, or run in parallel."""
+    parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
+    return parallel or "_orig_mod" in module._modules
+
+
 def without_ddp(model: nn.Module) -> nn.Module:
     """The wrapper only averages gradients, and its forward pass expects a backward pass."""
     return model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def is_sharded(model: nn.Module) -> bool:

@@ -7,11 +7,12 @@ from itertools import pairwise
 import numpy as np
 
 from gradreach.capture.trace import Source
-from gradreach.causes.places import at_node, common_parent
+from gradreach.causes.places import at_node
 from gradreach.chain.scaled import log10_hypot
 from gradreach.evidence.dossier import Evidence
 from gradreach.evidence.trunk import Stage, Trend, path_to, shares, steepest
 from gradreach.findings import Finding
+from gradreach.names import common_parent
 from gradreach.words import counted, named, power, split
 
 # log10 of the ratio between the first layer's error and the last one's.

@@ -1,7 +1,6 @@
 """Saying where something is."""
 
-from collections.abc import Iterable, Sequence
-from itertools import takewhile
+from collections.abc import Sequence
 
 from gradreach.capture.trace import Source, Trace
 from gradreach.words import counted, listed
@@ -14,19 +13,6 @@ def at_node(trace: Trace, node: int) -> tuple[str, Source | None]:
 
 def at_op(trace: Trace, op: int) -> tuple[str, Source | None]:
     return trace.where(op), trace.ops[op].source
-
-
-def common_parent(names: Iterable[str]) -> str:
-    levels = zip(*(name.split(".") for name in names), strict=False)
-    return ".".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
-
-
-def owner(parameter: str) -> str:
-    return parameter.rpartition(".")[0]
-
-
-def is_inside(name: str, module: str) -> bool:
-    return module in ("", name) or name.startswith(module + ".")
 
 
 def weights_text(trace: Trace, weights: Sequence[str]) -> str:

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from gradreach.causes.places import is_inside
 from gradreach.findings import Finding
 from gradreach.flow.measure import INPUT
+from gradreach.names import is_inside
 from gradreach.words import named
 
 # These are measured relative to where they begin, so a fault elsewhere cannot bring them about.

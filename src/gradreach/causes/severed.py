@@ -8,12 +8,13 @@ import numpy as np
 
 from gradreach.capture.trace import Op, Source, Trace
 from gradreach.causes import time
-from gradreach.causes.places import at_op, common_parent, weights_text
+from gradreach.causes.places import at_op, weights_text
 from gradreach.evidence.cuts import cut_between, harmless_cuts
 from gradreach.evidence.dossier import Evidence
 from gradreach.findings import Finding, Severity
 from gradreach.flow.loops import blank_inputs
 from gradreach.flow.recurrences import Track
+from gradreach.names import common_parent
 from gradreach.words import counted, line, listed, named
 
 

@@ -5,14 +5,16 @@ import linecache
 from collections.abc import Iterator
 from types import CodeType
 
+import torch
 from torch import nn
 
 from gradreach.capture.operations import ESCAPES
-from gradreach.capture.trace import Op, Source, Trace
-from gradreach.causes.places import is_inside, owner, weights_text
+from gradreach.capture.trace import LOSS, Op, Source, Trace
+from gradreach.causes.places import weights_text
 from gradreach.evidence.blockages import Reason
 from gradreach.evidence.dossier import Evidence
 from gradreach.findings import Finding
+from gradreach.names import ancestors, is_inside, owner
 from gradreach.words import listed, named
 
 # Results whose length, and so whether a branch runs, depends on the values.
@@ -36,13 +38,13 @@ def find(evidence: Evidence) -> Iterator[Finding | str]:
     busy = {""}
     for name, parameter in trace.model.named_parameters(remove_duplicate=False):
         if parameter.requires_grad and name not in lost and trace.graph.leaves.get(id(parameter)):
-            busy.update(_ancestors(name))
+            busy.update(ancestors(name))
     parts: dict[str, list[str]] = {}
     for name in trace.trainable:
         if name in lost:
-            parts.setdefault(
-                next(p for p in (*_ancestors(name), name) if p not in busy), []
-            ).append(name)
+            parts.setdefault(next(p for p in (*ancestors(name), name) if p not in busy), []).append(
+                name
+            )
     idle = [part for part in parts if _was_passed_over(trace, part)]
     if idle:
         yield f"For this batch the model chose, by tensor values, not to use {listed(idle)}."
@@ -57,12 +59,6 @@ def find(evidence: Evidence) -> Iterator[Finding | str]:
     for group in groups.values():
         yield _finding(trace, group[0], [name for part in group for name in parts[part]])
     yield from _notes(trace)
-
-
-def _ancestors(name: str) -> list[str]:
-    """From the model down to the name's parent."""
-    steps = name.split(".")
-    return [".".join(steps[:count]) for count in range(len(steps))]
 
 
 def _finding(trace: Trace, part: str, weights: list[str]) -> Finding:
@@ -95,9 +91,7 @@ def _was_passed_over(trace: Trace, part: str) -> bool:
     """Whether a parent, whose code does name the part, decided something by tensor values."""
     if any(is_inside(name, part) for name in trace.calls_by_name):
         return False
-    parent = next(
-        (name for name in reversed(_ancestors(part)) if name in trace.calls_by_name), None
-    )
+    parent = next((name for name in reversed(ancestors(part)) if name in trace.calls_by_name), None)
     if parent is None:
         return False
     attribute = part.removeprefix(parent).lstrip(".").split(".")[0]
@@ -117,9 +111,7 @@ def _was_passed_over(trace: Trace, part: str) -> bool:
 
 
 def _decides(op: Op) -> bool:
-    selects = op.name == "__getitem__" and any(
-        v.dtype and not v.is_float and "bool" in str(v.dtype) for v in op.inputs[1:]
-    )
+    selects = op.name == "__getitem__" and any(v.dtype is torch.bool for v in op.inputs[1:])
     if not (
         op.name in _DECISIONS
         or selects
@@ -159,7 +151,7 @@ def _notes(trace: Trace) -> Iterator[str]:
         for call in trace.calls
         if call.module not in trace.names
         and call.ops
-        and trace.where(call.ops.start) != "loss"
+        and trace.where(call.ops.start) != LOSS
         and any(p.requires_grad and id(p) not in own for p in call.module.parameters(recurse=False))
     }
     if strays:

@@ -6,7 +6,6 @@ unit j to unit i, and F′(τ) is the diagonal matrix of f′(net(τ)).
 
 import math
 from dataclasses import dataclass
-from numbers import Integral
 
 import torch
 from numpy.typing import ArrayLike
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from gradreach.chain.logs import Logs
 from gradreach.chain.scaled import Array, Scaled
-from gradreach.errors import GradreachError
+from gradreach.errors import GradreachError, whole_number
 from gradreach.layers.activations import activation_named
 
 
@@ -68,8 +67,7 @@ def weak_bound(
     slope = activation_named(activation).max_slope
     if norm not in (1, 2, math.inf):
         raise GradreachError(f"norm is {norm!r}. Use 1, 2 or math.inf.")
-    if not isinstance(lag, Integral) or lag < 1:
-        raise GradreachError(f"lag is {lag!r}. Pass a whole number of steps, at least 1.")
+    lag = whole_number("lag", lag, 1)
     matrix = _square(weight).double()
     n, largest = len(matrix), float(matrix.abs().max())
     # Squares of the weights may leave float64's range; those of these ratios do not overflow.

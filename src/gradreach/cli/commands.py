@@ -98,13 +98,12 @@ def run(
     for option in sorted({"--json", "--html", "--watch"}.intersection(arguments)):
         tell(f"{option} goes to the script. If it is for gradreach, put it before {name}.")
     from gradreach.capture.live import Backward, until_backward
-    from gradreach.diagnosis import intentions
-    from gradreach.evidence.dossier import Demands
+    from gradreach.demands import Demands
     from gradreach.targets.scripts import Script, judge
 
     script = Script(name, arguments, module)
-    demands = Demands(need, causal, time_axis, batch_axis)
-    intended = intentions(options.pairs(ignore))
+    intended = options.pairs(ignore)
+    demands = Demands.of(need, causal, time_axis, batch_axis, intended)
     if watch:
         if causal or skip or batch_axis is not None:
             raise GradreachError(
@@ -126,7 +125,7 @@ def run(
 
     def stop(backward: Backward) -> NoReturn:
         def finish() -> int:
-            report = judge(backward, demands, intended)
+            report = judge(backward, demands)
             output.deliver(report)
             return NO_FINDINGS if report.ok else FINDINGS
 
@@ -227,8 +226,8 @@ def repair(
     output = Output(json, html)
     if out:
         require_writable(out := out.absolute(), overwrite=force)
-    from gradreach.report.weights import weights_file
     from gradreach.targets.loading import load
+    from gradreach.targets.saving import weights_file
 
     repaired = gradreach.repair(
         *load(target),

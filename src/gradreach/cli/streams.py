@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NoReturn, TextIO
 
 from gradreach.errors import GradreachError
+from gradreach.words import printable
 
 NO_FINDINGS, FINDINGS, COULD_NOT_RUN = range(3)
 _OURS = str(Path(__file__).parent.parent) + os.sep
@@ -53,8 +54,7 @@ def _flush() -> None:
 
 def tell(message: str) -> None:
     """One line on standard error."""
-    line = "".join(c if c.isprintable() else "?" for c in message)
-    print(f"gradreach: {line}", file=sys.stderr)
+    print(f"gradreach: {printable(message)}", file=sys.stderr)
 
 
 @contextmanager

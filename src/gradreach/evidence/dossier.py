@@ -1,18 +1,21 @@
 """All the evidence on one step, gathered as the causes ask for it."""
 
-import random
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from numbers import Integral
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from torch import nn
 
 from gradreach.capture.backward import Sweep
+from gradreach.capture.randomness import devices_of, reseed
 from gradreach.capture.state import Journal
+from gradreach.capture.step import Loss, traced
 from gradreach.capture.trace import Trace
+from gradreach.demands import Demands
 from gradreach.errors import GradreachError
 from gradreach.evidence import births, crossings, cuts, trunk, units, zeros
 from gradreach.evidence.blockages import Blockage, Reason, blockages
@@ -26,31 +29,8 @@ T = TypeVar("T")
 _DRAWS = 6
 
 
-def _reseed(seed: int, journal: Journal) -> None:
-    torch.default_generator.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed)  # noqa: NPY002
-
-
-@dataclass(frozen=True)
-class Demands:
-    """What the user says about the task."""
-
-    need: int | None = None
-    causal: bool = False
-    time_axis: int | None = None
-    batch_axis: int | None = None
-
-    def __post_init__(self) -> None:
-        need = self.need
-        if need is not None and (
-            isinstance(need, bool) or not isinstance(need, Integral) or need < 0
-        ):
-            raise GradreachError(f"need={need!r} is not a number of steps. Pass an integer from 0.")
-        if self.time_axis is not None and self.time_axis == self.batch_axis:
-            raise GradreachError(
-                f"time_axis and batch_axis are both {self.time_axis}. Give each its own axis."
-            )
+def _redraw(devices: list[torch.device], seed: int, _: Journal) -> None:
+    reseed(devices, seed)
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +38,7 @@ class Evidence:
     trace: Trace
     demands: Demands
     rerun: zeros.Rerun
+    fits_batch: bool | None = None  # stated where the trace lacks the real loss
     _answers: dict[object, list[Any]] = field(default_factory=dict)
 
     def remember(self, question: Callable[["Evidence"], Iterable[T]]) -> list[T]:
@@ -116,10 +97,10 @@ class Evidence:
     @cached_property
     def skipped_by_chance(self) -> set[str]:
         """The unconnected parameters that other random draws do connect, as under layer drop."""
-        left = set(self.unconnected)
+        left, devices = set(self.unconnected), devices_of(self.trace.model.parameters())
         for seed in range(_DRAWS if self.trace.model.training else 0):
             if left:
-                with self.rerun(partial(_reseed, seed)) as again:
+                with self.rerun(partial(_redraw, devices, seed)) as again:
                     left -= again.weight_edges.keys()
         return set(self.unconnected) - left
 
@@ -158,7 +139,7 @@ class Evidence:
 
     @cached_property
     def fitted(self) -> bool:
-        return units.is_fitted(self.trace)
+        return units.is_fitted(self.trace) if self.fits_batch is None else self.fits_batch
 
     @cached_property
     def sample_crossing(self) -> crossings.Crossing | str | None:
@@ -218,3 +199,13 @@ class Evidence:
                 "causal=True needs to know which input axis is time. Pass `time_axis` too."
             )
         return find_passage(self.trace, axes[0])
+
+
+@contextmanager
+def gathered(
+    model: nn.Module, inputs: Any, loss: Loss, demands: Demands, fits_batch: bool | None = None
+) -> Iterator[Evidence]:
+    """The evidence on this step. It can be asked until the block ends."""
+    step = partial(traced, model, inputs, loss)
+    with step(detail=True) as trace:
+        yield Evidence(trace, demands, lambda prepare: step(prepare=prepare), fits_batch)

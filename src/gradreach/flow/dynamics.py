@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from gradreach.capture.randomness import devices_of, forked
 from gradreach.capture.squashes import Squashes, modules_behind, with_true_slope
 from gradreach.capture.state import preserved
 from gradreach.chain.scaled import Array
-from gradreach.errors import GradreachError
+from gradreach.errors import GradreachError, whole_number
 from gradreach.layers.cells import cell_of
 from gradreach.recurrent.dynamics.builtin import LayerTrajectory, run_module
 from gradreach.recurrent.dynamics.functions import Step, follow
@@ -40,15 +40,14 @@ def lyapunov(
 
     The arguments are those of `gain`. Without `k`, the whole spectrum comes back.
     """
-    if k is not None and not (isinstance(k, Integral) and k >= 1):
-        raise GradreachError(f"k is {k!r}. Pass a whole number of at least 1, or None for all.")
+    k = None if k is None else whole_number("k", k, 1)
     with _trajectory(recurrence, x, state, revisit=False) as trajectory:
         if (k := k or trajectory.size) > trajectory.size:
             raise GradreachError(
                 f"k is {k}, but a state of {trajectory.size} numbers has only "
                 f"{trajectory.size} exponents. Lower k."
             )
-        return exponents(trajectory, int(k)).contiguous().cpu().numpy()
+        return exponents(trajectory, k).contiguous().cpu().numpy()
 
 
 @contextmanager
@@ -71,7 +70,7 @@ def _trajectory(recurrence: Any, x: Tensor, state: Any, *, revisit: bool) -> Ite
         torch.inference_mode(False),
         torch.no_grad(),
         preserved(nn.ModuleList(modules_behind(recurrence))),
-        torch.random.fork_rng([x.device] * x.is_cuda),
+        forked(devices_of([x])),
     ):
         trajectory = _built_in(recurrence, x, state) or follow(
             _exact(recurrence), x, state, revisit=revisit

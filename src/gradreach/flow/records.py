@@ -1,15 +1,11 @@
 """What `measure` returns."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from gradreach.chain.scaled import Array
 from gradreach.viewable import Viewable
-
-if TYPE_CHECKING:
-    from rich.console import RenderableType
 
 # The error counts as arriving while it keeps this share of its size: 1e-2.
 LOG10_REACH = -2.0
@@ -48,18 +44,8 @@ class Timeline:
         return max(int(arrives.argmin()) - 1, 0)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Flow(Viewable):
     depth: tuple[Site, ...]
     time: dict[str, Timeline]
     notes: tuple[str, ...] = ()
-
-    def __rich__(self) -> "RenderableType":
-        from gradreach.report.terminal import render_flow
-
-        return render_flow(self)
-
-    def __str__(self) -> str:
-        from gradreach.report.terminal import as_text
-
-        return "\n".join([as_text(self).strip("\n"), *self.notes])

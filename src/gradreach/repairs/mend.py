@@ -3,18 +3,19 @@
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
-from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gradreach.capture.copies import copy_of, materialised, seeded
+from gradreach.capture.copies import copy_of, materialised
 from gradreach.capture.interception import Interceptor
+from gradreach.capture.randomness import devices_of, forked, reseed
 from gradreach.capture.step import Loss, traced, validate
-from gradreach.diagnosis import Ignore, diagnose, intentions
-from gradreach.errors import GradreachError
-from gradreach.evidence.dossier import Demands, Evidence
+from gradreach.demands import Demands, Ignore
+from gradreach.diagnosis import diagnose
+from gradreach.errors import whole_number
+from gradreach.evidence.dossier import gathered
 from gradreach.findings import Report
 from gradreach.repairs import scope, wording
 from gradreach.repairs.calibration import Calibration
@@ -47,13 +48,13 @@ def repair(
     fitted to `inputs`, so pass a typical batch; its labels play no part in them. The options are
     those of `check`, and the same `seed` gives the same result.
     """
-    if isinstance(seed, bool) or not isinstance(seed, Integral) or not 0 <= seed < 2**63:
-        raise GradreachError(f"seed={seed!r} is not a seed. Pass an integer from 0.")
+    seed = whole_number("seed", seed, 0) % 2**64
     validate(model, inputs, loss)
-    demands = Demands(need, causal, time_axis, batch_axis)
-    step = _Step(inputs, loss, demands, intentions(ignore))
-    with seeded(model, int(seed)):
-        return _mend(model, step, int(seed))
+    step = _Step(inputs, loss, Demands.of(need, causal, time_axis, batch_axis, ignore))
+    devices = devices_of(model.parameters())
+    with forked(devices), torch.inference_mode(False):
+        reseed(devices, seed)  # for dropout and lazy modules
+        return _mend(model, step, seed)
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,16 +73,13 @@ class _Step:
     inputs: Any
     loss: Loss
     demands: Demands
-    intended: list[tuple[str, str]]
 
     def examine(self, model: nn.Module) -> _Examined:
-        rerun = partial(traced, model, self.inputs, self.loss)
-        with rerun(detail=True) as trace:
-            evidence = Evidence(trace, self.demands, lambda prepare: rerun(prepare=prepare))
-            report = diagnose(evidence, self.intended, with_rank=True)
+        with gathered(model, self.inputs, self.loss, self.demands) as evidence:
+            report = diagnose(evidence, with_rank=True)
             if not any(finding.cause in scope.MENDABLE for finding in report.findings):
                 return _Examined(report)
-            structure = read_structure(trace)
+            structure = read_structure(evidence.trace)
             gates = find_gates(structure)
             layers = scope.faulty_layers(structure, evidence, report.findings, gates)
             faulty = frozenset(layer.weight for layer in layers)

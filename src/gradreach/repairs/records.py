@@ -1,18 +1,14 @@
 """What `repair` returns."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from torch import nn
 
 from gradreach.findings import Report
 from gradreach.viewable import Viewable
 
-if TYPE_CHECKING:
-    from rich.console import RenderableType
 
-
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Repair(Viewable):
     """A repaired copy of a model. Print it, or show it in a notebook."""
 
@@ -26,15 +22,3 @@ class Repair(Viewable):
     @property
     def improved(self) -> bool:
         return bool(self.changes)
-
-    def __rich__(self) -> "RenderableType":
-        from gradreach.report.repair import render
-
-        return render(self)
-
-    def __str__(self) -> str:
-        from gradreach.report.terminal import as_text
-
-        return as_text(self)
-
-    __repr__ = __str__

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterable
 
 from gradreach.causes.depth import SLOWS
-from gradreach.causes.places import is_inside
 from gradreach.causes.time import fades
 from gradreach.evidence.dossier import Evidence
 from gradreach.findings import Finding
+from gradreach.names import ancestors, is_inside, owner
 from gradreach.repairs.loops import Gates
 from gradreach.repairs.structure import DENSE, NORM, RECURRENT, Layer, Structure
 
@@ -119,15 +119,13 @@ def _feeding_stuck_units(structure: Structure, evidence: Evidence, finding: Find
 
 def _without_backbone(evidence: Evidence, layers: list[Layer]) -> list[Layer]:
     """Drop the sound end of another module, if the trend only happens to run on into it."""
-    containers = Counter(
-        layer.name[:end] for layer in layers for end, c in enumerate(layer.name) if c == "."
-    )
+    containers = Counter(name for layer in layers for name in ancestors(layer.name)[1:])
     for container in sorted(containers, key=len):
         start = next(i for i, layer in enumerate(layers) if is_inside(layer.name, container))
         if not start or 2 * containers[container] <= len(layers):
             continue
-        parent = container.rpartition(".")[0]
-        if all(layer.name.rpartition(".")[0] == parent for layer in layers[:start]):
+        parent = owner(container)
+        if all(owner(layer.name) == parent for layer in layers[:start]):
             continue  # a bare input layer
         first, border, last = (_log10_error(evidence, layers[i]) for i in (0, start, -1))
         own, rest = abs(first - border), abs(border - last)

@@ -2,8 +2,8 @@
 
 from torch import Tensor, nn
 
-from gradreach.causes.places import owner
 from gradreach.findings import Report
+from gradreach.names import owner
 from gradreach.repairs.plan import Aim
 from gradreach.repairs.scope import MENDABLE
 from gradreach.repairs.structure import ATTENTION, NORM, RECURRENT, Layer

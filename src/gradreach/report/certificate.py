@@ -2,11 +2,10 @@
 
 import math
 from decimal import ROUND_FLOOR
-from typing import TYPE_CHECKING
 
 import numpy as np
 from rich import box
-from rich.console import Group
+from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -14,11 +13,8 @@ from gradreach.bounds.certificate import Certificate, outwards, rounded
 from gradreach.report.terminal import plain
 from gradreach.words import counted, power
 
-if TYPE_CHECKING:
-    from rich.console import RenderableType
 
-
-def render(certificate: Certificate) -> "RenderableType":
+def render(certificate: Certificate) -> RenderableType:
     c = certificate
     span = "input to output" if c.lag is None else f"state to state over {counted(c.lag, 'step')}"
     bounds = {

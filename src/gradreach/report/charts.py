@@ -10,6 +10,7 @@ from gradreach.bounds.certificate import Certificate
 from gradreach.chain.scaled import Array
 from gradreach.findings import Finding
 from gradreach.flow.records import LOG10_REACH, Flow, Site, Timeline
+from gradreach.names import ancestors
 from gradreach.report import figures
 from gradreach.report.figures import AMBER, BLUE, GREEN, GREY, INK, RED, Chart, curve
 from gradreach.report.terminal import trunk_sites, which_call
@@ -73,8 +74,8 @@ def _depth(
         logs = np.array([norms.get((site.name, site.call), np.nan) for site in sites])
         curve(axes, logs, label, _colour(label))
     for finding, colour in zip(findings if len(flows) == 1 else (), (RED, AMBER), strict=False):
-        places = [name.split(".") for name in (*finding.modules, *finding.weights, finding.where)]
-        owners = {".".join(place[: end + 1]) for place in places for end in range(len(place))}
+        places = (*finding.modules, *finding.weights, finding.where)
+        owners = {name for place in places for name in (*ancestors(place)[1:], place)}
         inside = [index for index, site in enumerate(sites) if site.name in owners]
         if inside and finding.timeline is None:
             span = inside[0] - 0.5, inside[-1] + 0.5

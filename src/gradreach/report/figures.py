@@ -18,7 +18,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from gradreach.chain.scaled import Array
 from gradreach.errors import GradreachError
-from gradreach.report.terminal import plain
+from gradreach.words import printable
 
 BLUE, RED, GREEN, AMBER, GREY, INK = (
     "#2563eb",
@@ -209,4 +209,4 @@ def _extremes(logs: Array) -> Any:
 def literal(text: str, longest: int) -> str:
     """Users' text as text, cut at the front, where names are most alike."""
     short = text if len(text) <= longest else f"…{text[1 - longest :]}"
-    return plain(short).plain.replace("$", r"\$")
+    return printable(short).replace("$", r"\$")

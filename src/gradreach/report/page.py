@@ -12,8 +12,8 @@ from markupsafe import Markup, escape
 from gradreach.files import write
 from gradreach.report.figures import WIDTH, Chart, figure, rendered
 from gradreach.report.sections import sections
-from gradreach.report.terminal import plain, shown_path
-from gradreach.words import named
+from gradreach.report.terminal import shown_path
+from gradreach.words import named, printable
 
 
 def page(result: object, *, standalone: bool = True) -> str:
@@ -47,12 +47,12 @@ def _template() -> Template:
 
 
 def _printable(value: object) -> object:
-    return value if isinstance(value, Markup) else plain(str(value)).plain
+    return value if isinstance(value, Markup) else printable(str(value))
 
 
 def _prose(text: str) -> Markup:
     """Escaped, with `names` set as code, and no line break inside 1e-20."""
-    escaped = str(escape(plain(text).plain))
+    escaped = str(escape(printable(text)))
     unbroken = re.sub(r"×?\d[\d.]*e[-+]\d+", r'<span class="number">\g<0></span>', escaped)
     return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", unbroken))
 

@@ -23,9 +23,7 @@ def render(repair: Repair) -> RenderableType:
     timelines = [each.timeline for each in before.findings if each.timeline is not None]
     return Group(
         summary,
-        terminal.section(
-            Text("Changes", "bold"), terminal.labelled([("-", plain(line)) for line in changes])
-        ),
+        terminal.bullets("Changes", changes),
         terminal.section(
             Text("Before", "bold"),
             Group(

@@ -15,7 +15,8 @@ from rich.text import Text
 
 from gradreach.findings import Finding, Report
 from gradreach.flow.records import Flow, Site, Timeline
-from gradreach.words import counted, named, power
+from gradreach.names import ancestors
+from gradreach.words import counted, named, power, printable
 
 T = TypeVar("T")
 
@@ -26,7 +27,7 @@ _FEWEST_DECADES = 4
 
 def plain(text: str, style: str = "") -> Text:
     """Users' text as text: no markup, and no control characters."""
-    return Text("".join(c if c.isprintable() else "?" for c in text), style)
+    return Text(printable(text), style)
 
 
 def as_text(renderable: RenderableType) -> str:
@@ -54,11 +55,15 @@ def render(report: Report) -> RenderableType:
     parts += map(render_finding, report.findings)
     flagged = [each.timeline for each in report.findings if each.timeline is not None]
     parts.append(render_flow(report.flow, flagged))
-    parts.append(render_rank(report))
-    if report.notes:
-        notes = labelled([("-", plain(note)) for note in report.notes])
-        parts.append(section(Text("Notes", "bold"), notes))
-    return Group(*parts)
+    return Group(*parts, render_rank(report), render_notes(report.notes))
+
+
+def render_notes(notes: Sequence[str]) -> RenderableType:
+    return bullets("Notes", notes) if notes else Group()
+
+
+def bullets(title: str, lines: Sequence[str]) -> RenderableType:
+    return section(Text(title, "bold"), labelled([("-", plain(line)) for line in lines]))
 
 
 def render_rank(report: Report) -> RenderableType:
@@ -104,7 +109,7 @@ def render_flow(flow: Flow, first: Sequence[str] = ()) -> RenderableType:
 def trunk_sites(flow: Flow) -> list[Site]:
     """A model's layers or blocks: the shallowest level of its tree that has enough of them."""
     sites = _one_pass(flow)
-    parents = {site.name[:i] for site in sites for i, c in enumerate(site.name) if c == "."}
+    parents = {name for site in sites for name in ancestors(site.name)}
     chosen: list[Site] = []
     for level in range(max((site.name.count(".") for site in sites), default=-1) + 1):
         chosen = [

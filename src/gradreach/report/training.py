@@ -31,7 +31,4 @@ def render(log: Log) -> RenderableType:
         if rows := [(name or "model", size) for name, size in errors if not math.isnan(size)]:
             title = Text(f"Gradient norm at step {last.step:,}, from the output back", "bold")
             parts.append(section(title, Bars(spread(rows[::-1]))))
-    if log.notes:
-        notes = terminal.labelled([("-", plain(note)) for note in log.notes])
-        parts.append(section(Text("Notes", "bold"), notes))
-    return Group(*parts)
+    return Group(*parts, terminal.render_notes(log.notes))

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from gradreach.bounds.weights import SUFFIXES, recurrent_layers
 from gradreach.capture.arguments import first_input
 from gradreach.errors import GradreachError
+from gradreach.targets.checkpoints import SUFFIXES, recurrent_layers
 from gradreach.targets.loading import load
 from gradreach.words import listed
 

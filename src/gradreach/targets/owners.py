@@ -7,7 +7,7 @@ from traceback import walk_stack
 
 from torch import Tensor, nn
 
-from gradreach.capture.live import is_wrapper
+from gradreach.capture.wrappers import is_wrapper
 
 
 def model_of(parameters: Iterable[Tensor], called: Iterable[nn.Module] = ()) -> nn.Module:

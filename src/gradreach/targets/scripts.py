@@ -3,7 +3,7 @@
 import math
 import runpy
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,12 +12,14 @@ from types import ModuleType
 import torch
 from torch import nn
 
-from gradreach.capture.live import Backward, parameters_of
+from gradreach.capture.live import Backward
 from gradreach.capture.passes import replayed
 from gradreach.capture.trace import Source, Trace
+from gradreach.capture.wrappers import parameters_of
+from gradreach.demands import Demands
 from gradreach.diagnosis import diagnose
 from gradreach.errors import GradreachError
-from gradreach.evidence.dossier import Demands, Evidence
+from gradreach.evidence.dossier import Evidence
 from gradreach.findings import Finding, Report
 from gradreach.flow.records import Flow
 from gradreach.targets.loading import execute, find_module
@@ -55,7 +57,7 @@ def _runnable(name: str) -> str:
     return name if spec.submodule_search_locations is None else _runnable(f"{name}.__main__")
 
 
-def judge(backward: Backward, demands: Demands, intended: Iterable[tuple[str, str]]) -> Report:
+def judge(backward: Backward, demands: Demands) -> Report:
     """The report on the step that ends in this backward pass. The script cannot go on after it."""
     recorder, loss = backward.recorder, backward.loss
     passes = recorder.behind(loss)
@@ -73,7 +75,7 @@ def judge(backward: Backward, demands: Demands, intended: Iterable[tuple[str, st
     notes = _set_aside(model, recorder.finish(model, loss), backward, set(learners))
     with torch.enable_grad():
         trace = recorder.trace_of(passes, model, loss)
-        report = diagnose(Evidence(trace, demands, partial(replayed, trace, passes)), intended)
+        report = diagnose(Evidence(trace, demands, partial(replayed, trace, passes)))
     if report.ok and not trace.is_live(trace.loss) and not trace.trainable:
         report = replace(report, findings=(_all_frozen(passes[-1].call.source),))
     if backward.scale != 1:

@@ -9,7 +9,8 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from gradreach.capture.live import after_each, parameters_of
+from gradreach.capture.patches import after_each
+from gradreach.capture.wrappers import parameters_of
 from gradreach.errors import GradreachError
 from gradreach.targets.owners import model_of
 from gradreach.targets.scripts import Script

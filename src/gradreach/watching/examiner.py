@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 
 import numpy as np
 from torch import nn
@@ -11,14 +10,13 @@ from torch import nn
 from gradreach.capture.objective import Objective
 from gradreach.capture.ranks import is_distributed
 from gradreach.capture.replay import replayed
-from gradreach.capture.step import traced
 from gradreach.capture.taps import Invocation
 from gradreach.capture.trace import LOSS, Source
-from gradreach.causes.places import is_inside
 from gradreach.chain.scaled import Array
 from gradreach.diagnosis import diagnose
-from gradreach.evidence.dossier import Evidence
+from gradreach.evidence.dossier import gathered
 from gradreach.findings import Finding, Report
+from gradreach.names import is_inside
 from gradreach.watching import outlines
 from gradreach.watching.readings import Reading
 from gradreach.watching.settings import Settings
@@ -43,15 +41,6 @@ class Verdict:
 
 
 _NOTHING = Verdict()
-
-
-@dataclass(frozen=True, eq=False)
-class _Replay(Evidence):
-    has_converged: bool = False
-
-    @cached_property
-    def fitted(self) -> bool:
-        return self.has_converged  # the real loss is not part of a replay
 
 
 class _Allowance:
@@ -190,7 +179,8 @@ class Examiner:
         """The report, or why there is none."""
         if not self._settings.replay:
             return None, None
-        model = self._model
+        # The ledger sets the intended findings aside, once it has noted that they are open.
+        model, demands = self._model, replace(self._settings.demands, intended=())
         has_converged = 0 <= reading.loss < 0.03 * self._first_loss
         try:
             # Even a rank that cannot replay has to help the others gather sharded weights.
@@ -200,13 +190,7 @@ class Examiner:
                 if not 0 < len(calls) <= _MOST_CALLS:
                     why = f"it was called over {_MOST_CALLS} times" if calls else "no call was seen"
                     return None, _no_replay(why)
-                with traced(model, step, detail=True) as trace:
-                    evidence = _Replay(
-                        trace,
-                        self._settings.demands,
-                        lambda prepare: traced(model, step, prepare=prepare),
-                        has_converged=has_converged,
-                    )
+                with gathered(model, step, None, demands, has_converged) as evidence:
                     return diagnose(evidence), None
         except Exception as error:
             self._failures += 1

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from gradreach.causes.places import is_inside
+from gradreach.demands import Demands
 from gradreach.findings import Finding
 
 # A fault near its threshold comes and goes with the batch, so one clean replay does not end it.
@@ -10,8 +10,8 @@ _CLEAN_REPLAYS = 2
 
 
 class Ledger:
-    def __init__(self, intended: Sequence[tuple[str, str]]) -> None:
-        self._intended = intended
+    def __init__(self, demands: Demands) -> None:
+        self._demands = demands
         self._open: list[tuple[Finding, int]] = []  # with the replays since that did not show it
         self.causes: set[str] = set()
 
@@ -23,13 +23,7 @@ class Ledger:
                 self._open.append((finding, 0))
                 self.causes.add(finding.cause)
                 begun.append(finding)
-        return [
-            finding
-            for finding in begun
-            if not any(
-                finding.cause == c and is_inside(finding.where, w) for c, w in self._intended
-            )
-        ]
+        return [each for each in begun if not self._demands.ignores(each.cause, each.where)]
 
     def settle(self, present: Sequence[Finding]) -> bool:
         """Take note of all that a replay showed. Returns whether some fault has ended."""

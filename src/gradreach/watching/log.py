@@ -5,18 +5,16 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 import numpy as np
 
 from gradreach.errors import GradreachError
+from gradreach.files import require_readable
 from gradreach.findings import Finding
 from gradreach.plain import to_plain
 from gradreach.viewable import Viewable
 from gradreach.watching.records import Record
-
-if TYPE_CHECKING:
-    from rich.console import RenderableType
 
 FORMAT, VERSION = "gradreach.watch", 1
 _OPENING = f'{{"format":"{FORMAT}"'.encode()
@@ -24,7 +22,7 @@ _DECIMALS = 6
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Log(Viewable):
     """A whole run, over all its resumptions."""
 
@@ -35,36 +33,17 @@ class Log(Viewable):
     findings: tuple[Finding, ...]  # each with the `step` at which it began
     notes: tuple[str, ...]  # what could not be seen
 
-    def __rich__(self) -> "RenderableType":
-        from gradreach.report.training import render
-
-        return render(self)
-
-    def __str__(self) -> str:
-        from gradreach.report.terminal import as_text
-
-        return as_text(self)
-
-    __repr__ = __str__
-
 
 def read_log(path: str | os.PathLike[str]) -> Log:
     """Read a log that `watch` wrote, up to its last whole entry."""
     path = Path(path)
-    if not path.is_file():
-        raise GradreachError(f"There is no file {path}. Pass the path given to watch(log=...).")
-    try:
-        with path.open("rb") as file:
-            layout = _header(path, file)
-            return _read_entries(path, file, layout)
-    except OSError as error:
-        raise GradreachError(f"Cannot read {path}: {error.strerror}.") from error
+    require_readable(path)
+    with path.open("rb") as file:
+        return _read_entries(path, file, _header(path, file))
 
 
 def _header(path: Path, file: IO[bytes]) -> tuple[tuple[str, ...], tuple[str, ...]]:
     start = file.read(len(_OPENING))
-    if not start:
-        raise GradreachError(f"{path} is empty. Train with watch(log=...) first.")
     try:
         return _layout(path, json.loads(start + file.readline() if start == _OPENING else b""))
     except (json.JSONDecodeError, UnicodeError, KeyError, TypeError):

@@ -1,6 +1,5 @@
 """Where records, findings and notes go. An outlet that fails is dropped, with one warning."""
 
-import json
 import logging
 import os
 import warnings
@@ -12,7 +11,7 @@ from gradreach.errors import GradreachError
 from gradreach.findings import Finding
 from gradreach.watching.log import LogWriter
 from gradreach.watching.records import Record
-from gradreach.words import named
+from gradreach.words import named, printable
 
 Outlet = str | os.PathLike[str] | Callable[[Record], object]
 _LOGGER = logging.getLogger("gradreach")
@@ -27,7 +26,7 @@ def warn(what: str, error: Exception) -> None:
 
 
 def _say(text: str) -> None:
-    _LOGGER.warning("%s", "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in text))
+    _LOGGER.warning("%s", printable(text))
 
 
 def describe(finding: Finding) -> str:

@@ -10,9 +10,9 @@ from gradreach.capture.objective import Flaw
 from gradreach.capture.trace import LOSS, Source
 from gradreach.causes.depth import EXPANDS, VANISHES_WITH_RECTIFIERS
 from gradreach.causes.nonfinite import remedy_for
-from gradreach.causes.places import common_parent, is_inside, owner
 from gradreach.evidence.trunk import Trend
 from gradreach.findings import Finding
+from gradreach.names import common_parent, is_inside, owner
 from gradreach.watching.readings import Reading
 from gradreach.watching.symptoms import profile
 from gradreach.words import counted, listed, named, power

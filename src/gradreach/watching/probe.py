@@ -14,7 +14,7 @@ from gradreach.capture.norms import fingerprint, prepare_for
 from gradreach.capture.objective import Objective
 from gradreach.capture.taps import Invocation, Taps
 from gradreach.capture.wrappers import is_sharded, shells, without_ddp
-from gradreach.chain.scaled import Array
+from gradreach.chain.scaled import Array, log10_hypot
 from gradreach.watching import blocks
 from gradreach.watching.readings import Reader, Reading, bias_indices
 

@@ -17,14 +17,14 @@ from torch.optim import Optimizer
 from gradreach.capture.listening import uncompiled, untraced
 from gradreach.capture.objective import Objective
 from gradreach.capture.ranks import Team, is_distributed
+from gradreach.capture.step import require_module
 from gradreach.capture.taps import Invocation
-from gradreach.capture.wrappers import shard_count
-from gradreach.causes.places import is_inside
+from gradreach.capture.wrappers import parameters_of, shard_count
 from gradreach.chain.scaled import log10_hypot
-from gradreach.diagnosis import Ignore, intentions
+from gradreach.demands import Demands, Ignore
 from gradreach.errors import GradreachError
-from gradreach.evidence.dossier import Demands
 from gradreach.findings import Finding
+from gradreach.names import is_inside
 from gradreach.watching.examiner import Examiner
 from gradreach.watching.ledger import Ledger
 from gradreach.watching.outlets import Outlet, Outlets, warn
@@ -62,8 +62,7 @@ def watch(
     start: the number of the first step. By default 0, or the one after the log's last record.
     need, time_axis, ignore: as for `check`.
     """
-    if not isinstance(model, nn.Module):
-        raise GradreachError(f"`model` must be a torch.nn.Module, not a {type(model).__name__}.")
+    require_module(model)
     if not isinstance(optimizer, Optimizer):
         raise GradreachError(
             f"`optimizer` must be a torch.optim.Optimizer, not a {type(optimizer).__name__}."
@@ -73,8 +72,8 @@ def watch(
         raise GradreachError(
             "The optimiser holds none of the model's parameters. Pass the one that trains it."
         )
-    demands = Demands(need, time_axis=time_axis)
-    settings = Settings(every, scaler, probe_every, replay, start, demands, intentions(ignore))
+    demands = Demands.of(need, time_axis=time_axis, ignore=ignore)
+    settings = Settings(every, scaler, probe_every, replay, start, demands)
     return Watcher(model, optimizer, Outlets(log), settings)
 
 
@@ -85,7 +84,7 @@ def _innermost(optimizer: Optimizer) -> Optimizer:
 
 
 def _held_by(optimizer: Optimizer) -> set[int]:
-    return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    return set(map(id, parameters_of(optimizer)))
 
 
 class Watcher:
@@ -98,7 +97,7 @@ class Watcher:
         self.notes: list[str] = []  # what could not be seen
         self._history: deque[list[Any]] = deque(maxlen=HISTORY)
         self._optimizer, self._outlets, self._settings = optimizer, outlets, settings
-        self._ledger = Ledger(settings.intended)
+        self._ledger = Ledger(settings.demands)
         self._probe = probe = Probe(model, settings.scaler, self._examine, self._fail)
         self._names = tuple(probe.parameters)
         held = _held_by(optimizer)

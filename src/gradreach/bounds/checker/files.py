@@ -16,6 +16,7 @@ from gradreach.bounds.checker.norms import Unproved
 from gradreach.bounds.checker.validity import require_valid
 from gradreach.bounds.checker.witness import Record
 from gradreach.errors import GradreachError
+from gradreach.files import require_readable
 from gradreach.layers.cell_ranges import CellWeights, Recurrence
 from gradreach.layers.intervals import Interval
 from gradreach.layers.network import Network, Node
@@ -74,9 +75,7 @@ def _load(path: str | PathLike[str]) -> tuple[dict[str, Tensor], dict[str, str]]
             f"Cannot verify a {type(path).__name__}. Pass the path of a saved proof."
         )
     name = repr(str(path))
-    if not Path(path).is_file():
-        why = "it is a folder" if Path(path).is_dir() else "there is no such file"
-        raise GradreachError(f"Cannot verify {name}: {why}.")
+    require_readable(path)
     try:
         with safe_open(Path(path), "pt") as file:
             metadata = file.metadata() or {}

@@ -1,8 +1,7 @@
 """Run a module's forward pass on signals, and leave the module as it was."""
 
-import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
 
@@ -12,6 +11,9 @@ from torch import nn
 import gradreach.bounds.reading.weighted  # noqa: F401 (it registers the rules)
 from gradreach.bounds.reading.signal import Rebind, Signal, Trace, describe, signals_in
 from gradreach.bounds.reading.sizes import NeedsShapes, Size, Sizes
+from gradreach.capture.patches import eagerly
+from gradreach.capture.randomness import devices_of, forked, random_state
+from gradreach.capture.state import preserved
 from gradreach.errors import GradreachError
 from gradreach.layers.network import Node
 
@@ -37,7 +39,7 @@ def follow(model: nn.Module, *shapes: Sizes, paired: bool = False) -> tuple[Trac
     trace = Trace(model, like.dtype, like.device)
     inputs = tuple(trace.add("input", [], shape, len(shape)) for shape in shapes)
     copies = {name: tensor.detach().clone() for name, tensor in state.items()}
-    with _undisturbed(model, like.device):
+    with _undisturbed(model, like):
         try:
             arguments = (inputs[0], inputs[1:]) if paired else inputs
             output = torch.func.functional_call(model, copies, arguments)
@@ -70,28 +72,12 @@ def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 @contextmanager
-def _undisturbed(model: nn.Module, device: torch.device) -> Iterator[None]:
-    attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
-    gpus = [device] if device.type == "cuda" else []
-
-    def generators() -> torch.Tensor:
-        return torch.cat([torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)])
-
-    # Nothing can have been compiled before Dynamo's import, which takes a second.
-    eager = (
-        torch.compiler.set_stance("force_eager")
-        if "torch._dynamo" in sys.modules
-        else nullcontext()
-    )
-    with eager, torch.random.fork_rng(gpus), torch.enable_grad():
-        before = generators()
-        try:
-            yield
-        finally:
-            for live, saved in attributes:
-                live.clear()
-                live.update(saved)
-        if not torch.equal(before, generators()):
+def _undisturbed(model: nn.Module, like: torch.Tensor) -> Iterator[None]:
+    devices = devices_of([like])
+    with preserved(model), forked(devices), eagerly(), torch.enable_grad():
+        before = random_state(devices)
+        yield
+        if random_state(devices) != before:
             raise GradreachError(
                 "Cannot certify: the forward pass draws random numbers. Call .eval() on the model "
                 "first, or remove the noise."

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from gradreach.errors import GradreachError
+from gradreach.files import require_readable, unreadable
 
 SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt")
 # Parts of a key that wrappers and checkpoint layouts add.
@@ -44,7 +45,7 @@ def recurrent_layers(path: str | PathLike[str], activation: str | None = None) -
         if PARAMETER.fullmatch(leaf):
             groups.setdefault(owner, {})[leaf] = tensor
     if not groups:
-        raise _unreadable(path, "it holds no weights of an nn.RNN, GRU, LSTM or their cells")
+        raise unreadable(path, "it holds no weights of an nn.RNN, GRU, LSTM or their cells")
     short = [".".join(part for part in key.split(".") if part not in WRAPPERS) for key in groups]
     names = short if len(set(short)) == len(short) else list(groups)
     layers = []
@@ -53,27 +54,18 @@ def recurrent_layers(path: str | PathLike[str], activation: str | None = None) -
             layers.append(_rebuilt(name, weights, activation))
         except (LookupError, ValueError, RuntimeError, ZeroDivisionError):
             why = f"the recurrent weights under {name!r} are incomplete or do not fit together"
-            raise _unreadable(path, why) from None
+            raise unreadable(path, why) from None
     return layers
 
 
-def _unreadable(path: Path, why: str) -> GradreachError:
-    return GradreachError(f"Cannot read {str(path)!r}: {why}.")
-
-
 def _load(path: Path) -> object:
-    if not path.is_file():
-        raise _unreadable(path, "it is a folder" if path.is_dir() else "there is no such file")
-    if not path.stat().st_size:
-        raise _unreadable(path, "the file is empty")
+    require_readable(path)
     try:
         if path.suffix == ".safetensors":
             return load_file(path)
         with warnings.catch_warnings(action="ignore"):  # about a foreign file's pickle protocol
             mapped = zipfile.is_zipfile(path)
             return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
-    except PermissionError:
-        why = "permission is denied"
     except SafetensorError:
         why = "it is cut off, or is not a safetensors file"
     except Exception as error:  # unpickling foreign bytes can raise anything
@@ -83,7 +75,7 @@ def _load(path: Path) -> object:
             why = f"it holds a {pickled[1]}, and loading that could run code; save a state_dict()"
         elif "TorchScript" in str(error):
             why = "it is a TorchScript archive; save a state_dict()"
-    raise _unreadable(path, why)
+    raise unreadable(path, why)
 
 
 def _tensors(value: object, key: str = "", depth: int = 0) -> Iterator[tuple[str, Tensor]]:

@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from gradreach import GradreachError, certify
-from gradreach.bounds.weights import recurrent_layers
+from gradreach.targets.checkpoints import recurrent_layers
 
 
 def model():

@@ -1,0 +1,41 @@
+"""Changing what PyTorch does, for the length of a block."""
+
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+from unittest import mock
+
+import torch
+
+
+def replaced(owner: Any, name: str, stand_in: Callable[..., Any]) -> Any:
+    """Replace a function for this thread. The stand-in gets the original as its first argument."""
+    inherited = isinstance(owner, type) and name == "__call__" and name not in vars(owner)
+    original = type.__call__ if inherited else getattr(owner, name)
+    thread = threading.get_ident()
+
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != thread:
+            return original(*args, **kwargs)
+        return stand_in(original, *args, **kwargs)
+
+    return mock.patch.object(owner, name, replacement)
+
+
+def after_each(owner: type, name: str, notice: Callable[[Any], None]) -> Any:
+    """A context in which `notice` is handed each object whose method of this name has just run."""
+
+    def method(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(self, *args, **kwargs)
+        notice(self)
+        return result
+
+    return replaced(owner, name, method)
+
+
+def eagerly() -> AbstractContextManager[Any]:
+    """Compiled code runs as it was written. Nothing is compiled before Dynamo's slow import."""
+    is_loaded = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if is_loaded else nullcontext()

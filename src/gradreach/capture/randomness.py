@@ -1,0 +1,44 @@
+"""The global random generators: of Python, NumPy, PyTorch's CPU and a model's devices."""
+
+import random
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def devices_of(tensors: Iterable[Tensor]) -> list[torch.device]:
+    """Those with a generator of their own."""
+    return [each for each in {tensor.device for tensor in tensors} if each.type != "cpu"]
+
+
+def random_state(devices: list[torch.device]) -> list[Any]:
+    """Two of these are equal if nothing was drawn in between."""
+    own = [torch.get_device_module(device).get_rng_state(device) for device in devices]
+    _, key, *rest = np.random.get_state()  # noqa: NPY002
+    states = [state.tolist() for state in (key, torch.get_rng_state(), *own)]  # type: ignore[union-attr]
+    return [random.getstate(), rest, *states]
+
+
+@contextmanager
+def forked(devices: list[torch.device]) -> Iterator[None]:
+    """Whatever the block draws is drawn again after it."""
+    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
+    try:
+        with torch.random.fork_rng(devices, device_type=devices[0].type if devices else "cuda"):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)  # noqa: NPY002
+
+
+def reseed(devices: list[torch.device], seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)  # noqa: NPY002
+    torch.default_generator.manual_seed(seed)
+    for device in devices:
+        state = torch.Generator(device).manual_seed(seed).get_state()
+        torch.get_device_module(device).set_rng_state(state, device)

@@ -1,0 +1,32 @@
+"""Each kind of result's view for the terminal."""
+
+from collections.abc import Callable
+from typing import Any
+
+from rich.console import Group, RenderableType
+
+from gradreach.bounds.certificate import Certificate
+from gradreach.findings import Report
+from gradreach.flow.records import Flow
+from gradreach.repairs.records import Repair
+from gradreach.report import certificate, repair, terminal, training
+from gradreach.watching.log import Log
+from gradreach.words import counted
+
+
+def _flow(flow: Flow) -> RenderableType:
+    title = terminal.plain(f"The gradient at {counted(len(flow.depth), 'module call')}", "bold")
+    return Group(title, terminal.render_flow(flow), terminal.render_notes(flow.notes))
+
+
+_VIEWS: dict[type, Callable[[Any], RenderableType]] = {
+    Flow: _flow,
+    Report: terminal.render,
+    Repair: repair.render,
+    Certificate: certificate.render,
+    Log: training.render,
+}
+
+
+def render(result: object) -> RenderableType:
+    return _VIEWS[type(result)](result)
