@@ -1,4 +1,4 @@
-"""The compiled loops against the cells' own formulas."""
+"""The compiled loops against the same cells on float64 tensors."""
 
 import math
 

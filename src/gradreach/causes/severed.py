@@ -4,8 +4,6 @@ import linecache
 import math
 from collections.abc import Iterator
 
-import numpy as np
-
 from gradreach.capture.trace import Op, Source, Trace
 from gradreach.causes import time
 from gradreach.causes.places import at_op, weights_text
@@ -15,6 +13,7 @@ from gradreach.findings import Finding, Severity
 from gradreach.flow.loops import blank_inputs
 from gradreach.flow.recurrences import Track
 from gradreach.names import common_parent
+from gradreach.recurrent.lags import last_with_error
 from gradreach.words import counted, line, listed, named
 
 
@@ -121,7 +120,7 @@ def _through_time(evidence: Evidence, name: str, track: Track) -> Iterator[Findi
         return
     if not weights or time.left_at_need(evidence, track) != -math.inf:
         return
-    reach = int(np.flatnonzero(np.isfinite(track.timeline.log10_by_lag[: need + 1])).max(initial=0))
+    reach = last_with_error(track.timeline.log10_by_lag, need)
     short = f"the error goes {counted(reach, 'step')} back, of the {need:,} needed"
     if loop:
         states = loop.states or [list(call.outputs) for call in loop.calls]

@@ -20,6 +20,7 @@ from gradreach.evidence.trunk import Hop, hop_to, path_to, shares
 from gradreach.findings import Finding, Severity
 from gradreach.flow.recurrences import Track
 from gradreach.layers.cells import CELLS, cell_of
+from gradreach.recurrent.lags import last_with_error
 from gradreach.recurrent.run import Run
 from gradreach.words import counted, named, power, split
 
@@ -56,7 +57,7 @@ def fades(evidence: Evidence) -> Iterator[Drift]:
         left = left_at_need(evidence, track)
         if left == -math.inf:
             # An abrupt end is a cut, unless the error had dwindled before it.
-            need = int(np.flatnonzero(np.isfinite(curve[: need + 1])).max(initial=0))
+            need = last_with_error(curve, need)
             left = float(curve[need]) if track.loop else 0.0
         limit = _FALLS_SHORT if stated and track.loop else VANISHES
         if left <= limit and _can_learn(evidence, track) and not is_relieved(evidence, track):

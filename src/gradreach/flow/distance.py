@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from gradreach.capture.backward import Sweep, sweep
 from gradreach.capture.graph import Edge
@@ -15,7 +14,7 @@ from gradreach.errors import GradreachError
 from gradreach.flow.records import Timeline
 from gradreach.flow.recurrences import Track
 from gradreach.flow.seeds import Port, last_errors, random_error
-from gradreach.recurrent.lags import by_lag
+from gradreach.recurrent.lags import by_lag, last_steps
 
 
 @dataclass(frozen=True)
@@ -138,23 +137,16 @@ def follow_input(trace: Trace, passage: Passage, total: Sweep) -> Track:
         states = _by_step(probe, entry, steps)
         last_step = last.last_step
         if end is passage.resampled:
-            last_step, need = _last_reached(states), steps - 1 if last.is_everything else 0
+            last_step, need = last_steps(states != -np.inf), steps - 1 if last.is_everything else 0
         elif len(last_step) != states.shape[1]:
             last_step = np.full(states.shape[1], last_step.max())
         curve = _above_noise(trace, entry, by_lag(states, last_step))
         if passage.exit_is_output or np.isfinite(curve[1:]).any():
             return Track(Timeline(norms, curve, last.need if need is None else need), probe, None)
     # The steps are merged on the way to the output, so all error counts as entering at the last.
-    last_step = _last_reached(totals)
+    last_step = last_steps(totals != -np.inf)
     curve = _above_noise(trace, entry, by_lag(totals, last_step))
     return Track(Timeline(norms, curve, 0 if end else max(int(last_step.max()), 0)), total, None)
-
-
-def _last_reached(states: Array) -> NDArray[np.int64]:
-    steps: NDArray[np.int64] = np.where(states != -np.inf, np.arange(len(states))[:, None], -1).max(
-        0
-    )
-    return steps
 
 
 def fourier_noise(trace: Trace, entry: Port) -> float | None:

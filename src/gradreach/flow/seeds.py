@@ -12,6 +12,7 @@ from torch import Tensor
 from gradreach.capture.graph import Edge
 from gradreach.capture.trace import Trace
 from gradreach.chain.scaled import Array, Scaled
+from gradreach.recurrent.lags import last_steps
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def last_errors(ports: Sequence[Port], errors: Mapping[Any, Scaled], steps: int)
     for port, own in reached.items():
         columns = slice(None) if port.batch_axis is None else slice(own.shape[1])
         direct[port.first_step : port.first_step + len(own), columns] |= own
-    last = np.where(direct, np.arange(steps)[:, None], -1).max(0)
+    last = last_steps(direct)
     seeds = {}
     for port, own in reached.items():
         is_last = port.first_step + np.arange(len(own))[:, None] == last[: own.shape[1]]

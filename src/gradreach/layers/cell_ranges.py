@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from gradreach.layers import formulas
 from gradreach.layers.forms import Form
 from gradreach.layers.intervals import Interval
 from gradreach.layers.ranges import CURVES, SIGMOID, TANH, Curve
@@ -82,8 +83,9 @@ class CellWeights:
         gates = self._blocks(SIGMOID.values(nets))
         if self.kind == "gru":
             new = TANH.values(self._candidate(nets, gates[0]))
-            return gates[1].complement() * new + gates[1] * state
-        c = gates[1] * state[self.units :] + gates[0] * TANH.values(self._blocks(nets)[2])
+            return formulas.gru_state(gates[1], gates[1].complement(), new, state)
+        new = TANH.values(self._blocks(nets)[2])
+        c = formulas.lstm_memory(gates[0], gates[1], new, state[self.units :])
         return Interval.cat([gates[3] * TANH.values(c), c])
 
     def reachable(self, nets: Interval) -> Interval:
@@ -102,24 +104,21 @@ class CellWeights:
     def slopes(self, nets: Range, state: Range) -> dict[tuple[int, int], Range]:
         if not self.gated:
             return {(0, 0): _activated(CURVES[self.kind](), nets)[1]}
-        gates, steep = map(self._blocks, _activated(SIGMOID, nets))
-        if self.kind == "gru":  # h′ = (1 − z) tanh(from input + r · from state) + z h
-            new, new_slope = _activated(TANH, self._candidate(nets, gates[0]))
-            by_net = gates[1].complement() * new_slope
-            return {
-                (0, 0): by_net * self._blocks(nets)[2] * steep[0],
-                (0, 1): (state - new) * steep[1],
-                (0, 2): by_net * gates[0],
-                (0, 3): by_net,
-                (0, 4): gates[1],
-            }
-        # c′ = f c + i tanh(g), h′ = o tanh(c′)
-        c, (new, new_slope) = state[self.units :], _activated(TANH, self._blocks(nets)[2])
-        of_c = {0: new * steep[0], 1: c * steep[1], 2: gates[0] * new_slope, 5: gates[1]}
-        shown, shown_slope = _activated(TANH, gates[1] * c + gates[0] * new)
-        h_by_c = gates[3] * shown_slope
+        gates = list(zip(*map(self._blocks, _activated(SIGMOID, nets)), strict=True))
+        third = self._blocks(nets)[2]
+        if self.kind == "gru":
+            (r, dr), (z, dz) = gates[:2]
+            n, dn = _activated(TANH, self._candidate(nets, r))
+            by_h, *by_nets = formulas.gru_slopes(r, dr, z, dz, z.complement(), dn, state - n, third)
+            return {(0, block): slope for block, slope in enumerate([*by_nets, by_h])}
+        (i, di), (f, df), _, (o, do) = gates
+        c, (g, dg) = state[self.units :], _activated(TANH, third)
+        by_c, *by_nets = formulas.lstm_memory_slopes(i, di, f, df, g, dg, c)
+        of_c: dict[int, Range] = {**dict(enumerate(by_nets)), 5: by_c}
+        shown = _activated(TANH, formulas.lstm_memory(i, f, g, c))
+        h_by_o, h_by_c = formulas.lstm_output_slopes(o, do, *shown)
         return {
-            (0, 3): shown * steep[3],
+            (0, 3): h_by_o,
             **{(0, block): h_by_c * slope for block, slope in of_c.items()},
             **{(1, block): slope for block, slope in of_c.items()},
         }
@@ -149,7 +148,7 @@ class CellWeights:
 
     def _candidate(self, nets: Range, reset: Range) -> Range:
         _, _, from_state, from_input = self._blocks(nets)
-        return from_input + reset * from_state
+        return formulas.gru_candidate(reset, from_state, from_input)
 
     def _blocks(self, rows: Range) -> list[Range]:
         return [rows[k * self.units : (k + 1) * self.units] for k in range(4)]

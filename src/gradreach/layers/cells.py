@@ -6,25 +6,17 @@ order of the weights' rows. A GRU appends W_hn·h + b_hn, the term that its rese
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, Protocol, Self, TypeVar
+from typing import Generic
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from gradreach.layers import formulas
 from gradreach.layers.activations import RELU, SIGMOID, TANH, Activation
+from gradreach.layers.formulas import N
 
 State = tuple[Tensor, ...]
-
-
-class Number(Protocol):
-    """A tensor, or a stand-in for one with a wider range."""
-
-    def __add__(self, other: Self, /) -> Self: ...
-    def __mul__(self, other: Self, /) -> Self: ...
-
-
-N = TypeVar("N", bound=Number)
 
 
 @dataclass(frozen=True)
@@ -33,18 +25,17 @@ class Arithmetic(Generic[N]):
 
     number: Callable[[Tensor], N]
     sigmoid: Callable[[Tensor], N]
-    # 1 − σ(net), which is σ(−net) without the rounding.
-    rest: Callable[[Tensor], N]
-    # f′(net) times a factor.
-    through: Callable[[Activation, Tensor, N], N]
-    tanh: Callable[[Tensor], Tensor] = torch.tanh
+    slope: Callable[[Activation, Tensor], N]
+
+    def gate(self, net: Tensor) -> tuple[N, N]:
+        return self.sigmoid(net), self.slope(SIGMOID, net)
+
+    def tanh(self, net: Tensor) -> tuple[N, N]:
+        return self.number(net.tanh()), self.slope(TANH, net)
 
 
 PLAIN = Arithmetic[Tensor](
-    number=lambda tensor: tensor,
-    sigmoid=torch.sigmoid,
-    rest=lambda net: net.neg().sigmoid_(),
-    through=lambda activation, net, factor: activation.slope(net).mul_(factor),
+    lambda tensor: tensor, torch.sigmoid, lambda activation, net: activation.slope(net)
 )
 
 
@@ -109,54 +100,43 @@ class Cell:
         self, net: Sequence[Tensor], before: Tensor, after: Tensor, make: Arithmetic[N]
     ) -> Local[N]:
         """The derivatives of a step that took the memory from `before` to `after`."""
-        one = make.number(after.new_ones(()))
-        return Local((make.through(self.activations[0], net[0], one),))
+        return Local((make.slope(self.activations[0], net[0]),))
 
 
 class _GRU(Cell):
-    """h′ = z·h + (1 − z)·tanh(W_in·x + b_in + r·(W_hn·h + b_hn))."""
-
     def net(self, from_input: Tensor, from_hidden: Tensor) -> tuple[Tensor, ...]:
         (xr, xz, xn), (hr, hz, hn) = from_input.chunk(3, -1), from_hidden.chunk(3, -1)
         r = xr + hr
-        return r, xz + hz, xn + torch.sigmoid(r) * hn, hn
+        return r, xz + hz, formulas.gru_candidate(r.sigmoid(), hn, xn), hn
 
     def advance(self, net: Sequence[Tensor], state: State) -> State:
         # σ(−z) is 1 − σ(z) without the rounding.
-        return (torch.sigmoid(net[1]) * state[0] + torch.sigmoid(-net[1]) * torch.tanh(net[2]),)
+        return (formulas.gru_state(net[1].sigmoid(), (-net[1]).sigmoid(), net[2].tanh(), state[0]),)
 
     def local(
         self, net: Sequence[Tensor], before: Tensor, after: Tensor, make: Arithmetic[N]
     ) -> Local[N]:
         r, z, n, hn = net
-        candidate = make.through(TANH, n, make.rest(z))
-        gates = (
-            make.through(SIGMOID, r, candidate * make.number(hn)),
-            make.through(SIGMOID, z, make.number(before - make.tanh(n))),
-            candidate * make.sigmoid(r),
-        )
-        return Local(gates, make.sigmoid(z), candidate=candidate)
+        new = make.sigmoid(-z), make.slope(TANH, n), make.number(before - n.tanh()), make.number(hn)
+        return self.from_parts(formulas.gru_slopes(*make.gate(r), *make.gate(z), *new))
 
 
 class _LSTM(Cell):
-    """c′ = f·c + i·g and h′ = o·tanh(c′)."""
-
     def advance(self, net: Sequence[Tensor], state: State) -> State:
         i, f, g, o = net
-        c = torch.sigmoid(f) * state[1] + torch.sigmoid(i) * torch.tanh(g)
-        return torch.sigmoid(o) * torch.tanh(c), c
+        c = formulas.lstm_memory(i.sigmoid(), f.sigmoid(), g.tanh(), state[1])
+        return o.sigmoid() * c.tanh(), c
 
     def local(
         self, net: Sequence[Tensor], before: Tensor, after: Tensor, make: Arithmetic[N]
     ) -> Local[N]:
         i, f, g, o = net
-        gates = (
-            make.through(SIGMOID, i, make.number(make.tanh(g))),
-            make.through(SIGMOID, f, make.number(before)),
-            make.through(TANH, g, make.sigmoid(i)),
-            make.through(SIGMOID, o, make.number(make.tanh(after))),
+        memory = formulas.lstm_memory_slopes(
+            *make.gate(i), *make.gate(f), *make.tanh(g), make.number(before)
         )
-        return Local(gates, make.sigmoid(f), readout=make.through(TANH, after, make.sigmoid(o)))
+        return self.from_parts(
+            memory + formulas.lstm_output_slopes(*make.gate(o), *make.tanh(after))
+        )
 
 
 RNN_TANH = Cell("rnn_tanh", ("candidate",), (TANH,))

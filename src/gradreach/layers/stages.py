@@ -1,5 +1,6 @@
 """One factor of a Jacobian whose slopes are known only to lie in intervals."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -87,6 +88,14 @@ class Stage:
 
     def apply(self, x: Tensor, slopes: Tensor) -> Tensor:
         return self.write(slopes[:, None] * self.read(x))
+
+
+# How the checker and the search talk about stages.
+# Given a stage, the rows Y and their exponent: log2 t for every edge, then log2 η if the stage
+# has a swing. None to stop.
+Choose = Callable[[Stage, Tensor, int], Tensor | None]
+# The bound that a choice of multipliers would prove for these stages.
+Trial = Callable[[list[Stage], Choose], float]
 
 
 def fused(stages: list[Stage]) -> list[Stage]:

@@ -47,9 +47,7 @@ class Stack:
         everything = slice(0, run.steps)
         self.weights = [tape.weights.to(dtype) for tape in run.tapes]
         self.locals = [tape.local(everything, dtype) for tape in run.tapes]
-        self.states = [
-            part for own in zip(*(t.states for t in run.tapes), strict=True) for part in own
-        ]
+        self.states = run.states
         # For each weight in PyTorch's order: its layer, which of the layer's errors makes its
         # gradient, and what that error multiplies.
         self.terms: list[tuple[int, int, Tensor]] = []

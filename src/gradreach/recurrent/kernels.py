@@ -1,9 +1,10 @@
 """The built-in cells' steps on the CPU, as loops that Numba compiles once and keeps on disk.
 
 PyTorch needs a call and a pass over memory for every operation of a cell, which on most layers
-costs more than the matrix product. `_forward` is `Cell.advance` with `Cell.local`, and `_backward`
-is `pull_step`; the tests hold them to those. They take many steps at once if given a matrix to
-multiply by. Larger products, and projections, are left to PyTorch between single steps.
+costs more than the matrix product. The loops take many steps at once if given a matrix to multiply
+by. Larger products, and projections, are left to PyTorch between single steps.
+
+Numba renews its cache only when this file changes, so touch it after a change to `formulas`.
 """
 
 import math
@@ -16,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gradreach.chain.scaled import Array
+from gradreach.layers import formulas
 from gradreach.layers.cells import GRU, LSTM, RNN_RELU, RNN_TANH, Cell
 from gradreach.recurrent.tape import Tape, Weights
 
@@ -37,6 +39,13 @@ _inlined = numba.njit(forceinline=True, fastmath={"contract"}, error_model="nump
 _compiled = numba.njit(cache=True, fastmath={"contract"}, error_model="numpy")
 # A sum vectorises only if its terms may change places.
 _summing = numba.njit(cache=True, fastmath={"contract", "reassoc"}, error_model="numpy")
+
+_lstm_memory = _inlined(formulas.lstm_memory)
+_lstm_memory_slopes = _inlined(formulas.lstm_memory_slopes)
+_lstm_output_slopes = _inlined(formulas.lstm_output_slopes)
+_gru_candidate = _inlined(formulas.gru_candidate)
+_gru_state = _inlined(formulas.gru_state)
+_gru_slopes = _inlined(formulas.gru_slopes)
 
 
 def record(tape: Tape) -> None:
@@ -126,11 +135,11 @@ def _exp(x: Any) -> Any:
 
 @_inlined
 def _sigmoid(x: Any) -> Any:
-    """σ(x) and 1 − σ(x), each to its own relative precision."""
+    """σ(x), its slope and 1 − σ(x), each to its own relative precision."""
     e, _ = _exp(-abs(x))
     large = _ONE / (_ONE + e)
     small = e * large
-    return (large if x > _ZERO else small), (small if x > _ZERO else large)
+    return (large if x > _ZERO else small), large * small, (small if x > _ZERO else large)
 
 
 @_inlined
@@ -191,34 +200,29 @@ def _forward(
         for b in range(batch):
             if kind == _LSTM:
                 for u in range(units):
-                    i, not_i = _sigmoid(xs[row, b, 0, u] + hs[b, 0, u])
-                    f, not_f = _sigmoid(xs[row, b, 1, u] + hs[b, 1, u])
-                    g, g_slope = _tanh(xs[row, b, 2, u] + hs[b, 2, u])
+                    i, di, _ = _sigmoid(xs[row, b, 0, u] + hs[b, 0, u])
+                    f, df, _ = _sigmoid(xs[row, b, 1, u] + hs[b, 1, u])
+                    g, dg = _tanh(xs[row, b, 2, u] + hs[b, 2, u])
                     before = c[t, b, u]
-                    c[t + 1, b, u] = f * before + i * g
-                    local[0, t, b, u] = f
-                    local[1, t, b, u] = i * not_i * g
-                    local[2, t, b, u] = f * not_f * before
-                    local[3, t, b, u] = i * g_slope
+                    c[t + 1, b, u] = _lstm_memory(i, f, g, before)
+                    local[0, t, b, u], local[1, t, b, u], local[2, t, b, u], local[3, t, b, u] = (
+                        _lstm_memory_slopes(i, di, f, df, g, dg, before)
+                    )
                 for u in range(units):
-                    o, not_o = _sigmoid(xs[row, b, 3, u] + hs[b, 3, u])
-                    squashed, c_slope = _tanh(c[t + 1, b, u])
-                    h[out, b, u] = o * squashed
-                    local[4, t, b, u] = o * not_o * squashed
-                    local[5, t, b, u] = o * c_slope
+                    o, do, _ = _sigmoid(xs[row, b, 3, u] + hs[b, 3, u])
+                    shown, dshown = _tanh(c[t + 1, b, u])
+                    h[out, b, u] = o * shown
+                    local[4, t, b, u], local[5, t, b, u] = _lstm_output_slopes(o, do, shown, dshown)
             elif kind == _GRU:
                 for u in range(units):
-                    r, not_r = _sigmoid(xs[row, b, 0, u] + hs[b, 0, u])
-                    z, not_z = _sigmoid(xs[row, b, 1, u] + hs[b, 1, u])
-                    hn = hs[b, 2, u] + bias[u]
-                    n, n_slope = _tanh(xs[row, b, 2, u] + r * hn)
-                    gap, candidate = c[t, b, u] - n, not_z * n_slope
-                    h[out, b, u] = n + z * gap
-                    local[0, t, b, u] = z
-                    local[1, t, b, u] = candidate * r * not_r * hn
-                    local[2, t, b, u] = z * not_z * gap
-                    local[3, t, b, u] = candidate * r
-                    local[4, t, b, u] = candidate
+                    r, dr, _ = _sigmoid(xs[row, b, 0, u] + hs[b, 0, u])
+                    z, dz, rest = _sigmoid(xs[row, b, 1, u] + hs[b, 1, u])
+                    before, from_state = c[t, b, u], hs[b, 2, u] + bias[u]
+                    n, dn = _tanh(_gru_candidate(r, from_state, xs[row, b, 2, u]))
+                    h[out, b, u] = _gru_state(z, rest, n, before)
+                    slopes: Any = _gru_slopes(r, dr, z, dz, rest, dn, before - n, from_state)
+                    local[0, t, b, u], local[1, t, b, u], local[2, t, b, u] = slopes[:3]
+                    local[3, t, b, u], local[4, t, b, u] = slopes[3:]
             else:
                 for u in range(units):
                     net = xs[row, b, 0, u] + hs[b, 0, u]
@@ -233,7 +237,7 @@ def _forward(
 def _backward(
     kind: int, first: int, start: int, stop: int, w: Any, local: Any, dh: Any, dc: Any, net: Any
 ) -> None:
-    """From dh[row + 1] and dc[row + 1] to net[row], dh[row] and dc[row], over step first + row."""
+    """`pull_step` in place, over step first + row: from row + 1 of dh and dc to row, and net."""
     rows, batch, gates, units = net.shape
     flat = net.reshape(rows, batch, gates * units)
     for row in range(stop - 1, start - 1, -1):

@@ -15,7 +15,13 @@ class Lags:
     need: int
 
 
-def at_lags(values: Array, last_step: NDArray[np.int64], missing: float) -> Array:
+def last_steps(reached: NDArray[np.bool_]) -> NDArray[np.int64]:
+    """From (..., T, batch) flags, each sequence's last step that has one; −1 if none has."""
+    last: NDArray[np.int64] = np.where(reached, np.arange(reached.shape[-2])[:, None], -1).max(-2)
+    return last
+
+
+def _at_lags(values: Array, last_step: NDArray[np.int64], missing: float) -> Array:
     """Shift each sample's column of (T, batch) values so that row q is q steps before its last."""
     step = last_step - np.arange(len(values))[:, None]
     return np.where(step >= 0, np.take_along_axis(values, step.clip(0), 0), missing)
@@ -28,6 +34,11 @@ def by_lag(log10_state: Array, last_step: NDArray[np.int64]) -> Array:
     −1 marks a sample that the loss never reaches. A lag that no sequence has is NaN.
     """
     last_step = np.asarray(last_step)
-    norms = log10_hypot(at_lags(log10_state, last_step, -np.inf), 1)
+    norms = log10_hypot(_at_lags(log10_state, last_step, -np.inf), 1)
     with np.errstate(invalid="ignore"):
         return np.where(np.arange(len(norms)) <= last_step.max(), norms - norms[0], np.nan)
+
+
+def last_with_error(log10_by_lag: Array, most: int) -> int:
+    """The largest lag, up to `most`, at which any error is left."""
+    return int(np.flatnonzero(np.isfinite(log10_by_lag[: most + 1])).max(initial=0))

@@ -48,13 +48,8 @@ class _LayerSweep:
     def __init__(
         self, tape: Tape, layout: Layout, seeds: Scaled | None, final: Scaled | None, wants: Wants
     ) -> None:
-        self.tape, self.layout, self.seeds, self.final, self.wants = (
-            tape,
-            layout,
-            seeds,
-            final,
-            wants,
-        )
+        self.tape, self.layout, self.wants = tape, layout, wants
+        self.seeds, self.final = seeds, final
         self.length = min(tape.capacity, _FIRST)
         self.formats: dict[torch.dtype, Format] = {}
         self.seeded = [False] * layout.steps

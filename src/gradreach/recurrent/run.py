@@ -16,7 +16,7 @@ from gradreach.errors import GradreachError
 from gradreach.layers.cells import CELLS
 from gradreach.recurrent import gates
 from gradreach.recurrent.forward import run_layer
-from gradreach.recurrent.lags import Lags, by_lag
+from gradreach.recurrent.lags import Lags, by_lag, last_steps, last_with_error
 from gradreach.recurrent.layer import pull_layer
 from gradreach.recurrent.layout import Layout, columns, move_rows, nonzero_rows
 from gradreach.recurrent.limits import require_memory
@@ -57,6 +57,11 @@ class Run:
     def steps(self) -> int:
         return self.layout.steps
 
+    @property
+    def states(self) -> list[Tensor]:
+        """h of every row, then c of every row."""
+        return [tape.states[part] for part in range(len(self.outputs) - 1) for tape in self.tapes]
+
     def backward(self, errors: Errors, wanted: Sequence[bool]) -> Backward:
         """Send back one error per output; `wanted` has a flag for each of x, state and weights."""
         return self._pull(self.padded(errors), wanted)
@@ -65,7 +70,7 @@ class Run:
         """Follow the error of each sequence's last step alone. `total` is backward(errors)."""
         errors = self.padded(errors)
         direct = self._direct(errors)
-        last = _last_steps(direct)
+        last = last_steps(direct)
         alone = direct.sum(1).max() <= 1 and not self._mixes(last)
         rows = total.log10_rows if total and alone else self._pull_last(errors, last)
         each = [log10_hypot(rows[d :: self.directions], 0) for d in range(self.directions)]
@@ -77,11 +82,11 @@ class Run:
         The lag is cut to the last one at which any error is left. Empty if there is none.
         """
         curve = self.lags(errors).log10_by_lag
-        lag = int(np.flatnonzero(np.isfinite(curve[: lag + 1])).max(initial=0))
+        lag = last_with_error(curve, lag)
         if not lag:
             return {}
         back = (
-            _last_steps(self._direct(self.padded(errors)))[:, None] - np.arange(self.steps)[:, None]
+            last_steps(self._direct(self.padded(errors)))[:, None] - np.arange(self.steps)[:, None]
         )
         counted = torch.from_numpy((back >= 0) & (back < lag) & (back[:, :1] >= lag))
         counted = counted.to(self.tapes[0].x.device)
@@ -225,11 +230,6 @@ class Run:
             output,
             *(f and Scaled(torch.where(keep, f.mantissa, 0), f.exponent) for f in finals),
         ]
-
-
-def _last_steps(direct: NDArray[np.bool_]) -> NDArray[np.int64]:
-    last: NDArray[np.int64] = np.where(direct, np.arange(direct.shape[1])[:, None], -1).max(1)
-    return last
 
 
 def _stack(pieces: Sequence[Scaled]) -> Scaled:

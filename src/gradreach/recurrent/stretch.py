@@ -208,15 +208,14 @@ def _walk(
     local: Local[V], weights: Weights, errors: Sequence[V], seeds: V | None, count: int, cat: Cat[V]
 ) -> tuple[Sequence[V], list[tuple[V, ...]]]:
     """The errors before the first step, and by step those on h, on c and on W_hh·h."""
-    history: list[list[V]] = []
+    history: list[tuple[V, ...]] = []
     for t in reversed(range(count)):
         errors = list(errors)
         if seeds is not None:
             errors[0] = errors[0] + seeds[t]
         pulled: Pulled[V] = pull_step(local.map(itemgetter(t)), weights, errors, cat)
         errors = pulled.before
-        history.append(list(pulled.after))
-        history[-1].append(pulled.net)
+        history.append((*pulled.after, pulled.net))
     return errors, list(zip(*reversed(history), strict=True))
 
 

@@ -19,8 +19,7 @@ _COMPILED_STEPS = 32
 _IN_LOGS = Arithmetic[Logs](
     Logs.of,
     lambda net: Logs.exp(F.logsigmoid(net)),
-    lambda net: Logs.exp(F.logsigmoid(-net)),
-    lambda activation, net, factor: Logs.exp(activation.log_slope(net)) * factor,
+    lambda activation, net: Logs.exp(activation.log_slope(net)),
 )
 
 

@@ -24,11 +24,7 @@ from gradreach.bounds.checker import norms
 from gradreach.bounds.checker.norms import Unproved
 from gradreach.layers.forms import Form
 from gradreach.layers.intervals import FLOOR, Interval, gamma, row_norms
-from gradreach.layers.stages import Stage
-
-# Given a stage, the rows Y and their exponent: log2 t for every edge, then log2 η if the stage
-# has a swing. None to stop.
-Choose = Callable[[Stage, Tensor, int], Tensor | None]
+from gradreach.layers.stages import Choose, Stage
 
 
 @dataclass(frozen=True, eq=False)

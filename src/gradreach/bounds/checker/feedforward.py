@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from gradreach.bounds.checker import norms
-from gradreach.bounds.checker.ellipsoid import Choose, Ellipsoid, advance, chain_norm, deviation
+from gradreach.bounds.checker.ellipsoid import Ellipsoid, advance, chain_norm, deviation
 from gradreach.bounds.checker.lower import stack_lower
 from gradreach.bounds.checker.norms import Unproved
 from gradreach.bounds.checker.operators import Gains, constant_gains, slope_gains
@@ -22,7 +22,7 @@ from gradreach.bounds.checker.proved import Proved
 from gradreach.bounds.checker.witness import Witness
 from gradreach.layers.intervals import Interval
 from gradreach.layers.network import DENSE, Network
-from gradreach.layers.stages import Stage, fused
+from gradreach.layers.stages import Choose, Stage, fused
 
 Slopes = dict[int, Interval]
 

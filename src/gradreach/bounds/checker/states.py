@@ -8,11 +8,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gradreach.bounds.checker.ellipsoid import Choose, Ellipsoid, advance, beside, deviation
+from gradreach.bounds.checker.ellipsoid import Ellipsoid, advance, beside, deviation
 from gradreach.bounds.checker.norms import Unproved
 from gradreach.layers.cell_ranges import CellWeights, Slopes
 from gradreach.layers.intervals import Interval
-from gradreach.layers.stages import Stage
+from gradreach.layers.stages import Choose, Stage
 
 SHRINKINGS = 8
 

@@ -1,16 +1,12 @@
 """The questions that the checker asks, and a witness that answers them from a record."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Protocol
 
 from torch import Tensor
 
-from gradreach.bounds.checker.ellipsoid import Choose
-from gradreach.layers.stages import Stage
-
-# The bound that a choice of multipliers would prove for these stages.
-Trial = Callable[[list[Stage], Choose], float]
+from gradreach.layers.stages import Choose, Stage, Trial
 
 
 class Witness(Protocol):

@@ -20,17 +20,17 @@ POWER_WORK = 10**9
 # The cells whose gain has a gradient to climb, by their names in `cell_step`, and the most moves.
 SMOOTH, CLIMBS = {"tanh": "rnn_tanh", "gru": "gru", "lstm": "lstm"}, 3
 
-Scaled = tuple[Tensor, float]
+Product = tuple[Tensor, float]  # a matrix, and log2 of its factor
 
 
-def _rescaled(matrix: Tensor, log: float) -> Scaled:
+def _rescaled(matrix: Tensor, log: float) -> Product:
     size = float(matrix.abs().max())
     return (
         (matrix / size, log + math.log2(size)) if 0 < size < math.inf else (matrix * 0, -math.inf)
     )
 
 
-def _through(stages: list[Stage], slopes: list[Tensor], start: Scaled) -> Scaled:
+def _through(stages: list[Stage], slopes: list[Tensor], start: Product) -> Product:
     matrix, log = start
     for stage, slope in zip(stages, slopes, strict=True):
         real = slope * (slope.abs() > 1e-280)  # less is a zero that was rounded outwards
@@ -38,12 +38,12 @@ def _through(stages: list[Stage], slopes: list[Tensor], start: Scaled) -> Scaled
     return matrix, log
 
 
-def _norm(product: Scaled) -> float:
+def _norm(product: Product) -> float:
     matrix, log = product
     return log if log == -math.inf else log + math.log2(torch.linalg.matrix_norm(matrix, 2))
 
 
-def _identity(size: int) -> Scaled:
+def _identity(size: int) -> Product:
     return torch.eye(size, dtype=torch.float64), 0.0
 
 
@@ -115,7 +115,7 @@ def _ascent(cells: tuple[CellWeights, ...], sequence: Tensor, lag: int, error: T
     return torch.autograd.grad(arrived, sequence, _rescaled(arrived.detach(), 0.0)[0])[0]
 
 
-def _along(cells: tuple[CellWeights, ...], sequence: Tensor, lag: int) -> Scaled:
+def _along(cells: tuple[CellWeights, ...], sequence: Tensor, lag: int) -> Product:
     states = [Interval.full(cell.size, 0, 0) for cell in cells]
     product = _identity(cells[0].size * len(cells))
     for step, values in enumerate(sequence):

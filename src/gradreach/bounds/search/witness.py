@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
 from functools import cache
 
 import torch
@@ -10,10 +9,7 @@ from torch import Tensor
 
 from gradreach.bounds.search.rate import invariant_ellipsoid
 from gradreach.bounds.search.sweeps import SMALL, Sweeps, floored, lengths
-from gradreach.layers.stages import Stage
-
-Choose = Callable[[Stage, Tensor, int], Tensor | None]
-Trial = Callable[[list[Stage], Choose], float]
+from gradreach.layers.stages import Choose, Stage, Trial
 
 # What one pass over a recurrence's steps may cost, in units of `work`.
 USUAL_WORK = 3e8

@@ -20,10 +20,7 @@ _FEW_ENTRIES = 2**13
 
 class LayerTrajectory(Trajectory):
     def __init__(self, run: Run) -> None:
-        self.tapes, self.masks = run.tapes, run.masks
-        states = [
-            state for part in zip(*(t.states for t in self.tapes), strict=True) for state in part
-        ]
+        self.tapes, self.masks, states = run.tapes, run.masks, run.states
         for state in states:
             require_finite(state[1:], "The state")
         self.widths = [state.shape[-1] for state in states]
