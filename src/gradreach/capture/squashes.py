@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from gradreach.capture import fused
-from gradreach.capture.operations import SQUASHES
+from gradreach.capture.recording import fused
+from gradreach.capture.recording.operations import SQUASHES
 from gradreach.layers.activations import Activation
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from gradreach.capture.nests import map_tensors, tensors_in, without_history
-from gradreach.capture.recorder import Recorder
+from gradreach.capture.recording.recorder import Recorder
 from gradreach.capture.state import Journal, preserved
 from gradreach.capture.trace import Trace
 from gradreach.capture.wrappers import stand_alone, without_ddp

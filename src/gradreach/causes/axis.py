@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gradreach.capture.fused import LAYERS
+from gradreach.capture.recording.fused import LAYERS
 from gradreach.capture.trace import Trace
 from gradreach.causes.places import at_node, at_op
 from gradreach.evidence.crossings import Crossing, batch_statistics
@@ -27,8 +27,8 @@ def find(evidence: Evidence) -> Iterator[Finding | str]:
         op = trace.ops[crossing.op]
         message = (
             f"`{op.name}` mixes the samples along input axis {crossing.axis}: of the error sent "
-            "back "
-            f"from half of them, a share of {power(crossing.log10_share)} arrives at the others."
+            f"back from half of them, a share of {power(crossing.log10_share)} arrives at the "
+            "others."
         )
         if op.name in (*LAYERS, "multi_head_attention_forward"):
             remedy = (

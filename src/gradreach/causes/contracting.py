@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from gradreach.causes import depth, time
+from gradreach.causes.accounts import fading_accounts
 from gradreach.evidence.dossier import Evidence
 from gradreach.findings import Finding
 
@@ -11,7 +12,7 @@ _REPAIR = "or let `gradreach.repair(model, inputs, loss).model` re-initialise it
 
 
 def find(evidence: Evidence) -> Iterator[Finding | str]:
-    for account in evidence.remember(time.fading_accounts):
+    for account in evidence.remember(fading_accounts):
         if not account.is_gated:
             remedy = (
                 "Make the recurrent weights orthogonal and the inputs small "

@@ -125,8 +125,7 @@ def _inside_recurrent_layers(evidence: Evidence, limit: float) -> Iterator[Slope
         if np.isfinite(norms).all() and (trend := Trend.of(np.diff(norms).tolist())).passes(limit):
             message = (
                 f"The error {'grows' if limit > 0 else 'shrinks'} by ×{power(trend.total)} from "
-                "the "
-                f"top of {named(loop.name)}'s {len(norms)} stacked layers to the bottom: "
+                f"the top of {named(loop.name)}'s {len(norms)} stacked layers to the bottom: "
                 f"×{power(trend.total / (len(norms) - 1))} per layer."
             )
             weights = evidence.trace.weights_behind([(loop.runs[0], 0)])

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from gradreach.causes import depth, time
+from gradreach.causes.accounts import explain
 from gradreach.evidence.dossier import Evidence
 from gradreach.findings import Finding
 
@@ -12,7 +13,7 @@ _CLIP = "`nn.utils.clip_grad_norm_(model.parameters(), 1.0)` only limits the dam
 
 def find(evidence: Evidence) -> Iterator[Finding | str]:
     for drift in time.swells(evidence):
-        account = time.explain(evidence, drift)
+        account = explain(evidence, drift)
         if account.run or account.shares.get("weights", 0) > drift.log10 / drift.lag / 2:
             advice = "Bring the recurrent weights' gain to 1: `nn.init.orthogonal_(weight_hh)`."
         else:

@@ -101,8 +101,7 @@ def _explain(node: Node, op: Op) -> tuple[str, str]:
     if node.kind.endswith("Softmax") and node.softmax_width == 1:
         return (
             f"The softmax runs over axis {node.softmax_axis} of shape "
-            f"{tuple(node.slots[0].shape or ())}, "
-            "which has one entry, so it always gives 1.",
+            f"{tuple(node.slots[0].shape or ())}, which has one entry, so it always gives 1.",
             "Pass the `dim` that holds the alternatives. For a single score, use `torch.sigmoid`.",
         )
     if kinds.is_attention(node):

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from gradreach.causes import time
+from gradreach.causes.accounts import fading_accounts
 from gradreach.evidence.dossier import Evidence
 from gradreach.findings import Finding
 from gradreach.layers.cells import CELLS
 
 
 def find(evidence: Evidence) -> Iterator[Finding | str]:
-    for account in evidence.remember(time.fading_accounts):
+    for account in evidence.remember(fading_accounts):
         if not account.is_gated:
             continue
         finding, run = account.finding, account.run

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gradreach.capture.fused import LAYERS
+from gradreach.capture.recording.fused import LAYERS
 from gradreach.causes.places import at_op
 from gradreach.evidence.cuts import cut_between
 from gradreach.evidence.dossier import Evidence

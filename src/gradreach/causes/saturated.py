@@ -12,8 +12,7 @@ from gradreach.words import listed, power
 
 _SCALE_DOWN = (
     "Shrink what feeds it: standardise raw inputs (`(x - x.mean(0)) / x.std(0)`), start the "
-    "weights "
-    "and biases before it smaller, or use `gradreach.repair(model, inputs, loss).model`."
+    "weights and biases before it smaller, or use `gradreach.repair(model, inputs, loss).model`."
 )
 
 
@@ -59,13 +58,5 @@ def find(evidence: Evidence) -> Iterator[Finding | str]:
                 f"Every value of its `{trace.op_of(blockage.node).name}` is at a limit, so the "
                 f"gradient of {weights_text(trace, blockage.weights)} is zero."
             )
-            yield Finding(
-                "saturated",
-                "fault",
-                where,
-                source,
-                message,
-                _SCALE_DOWN,
-                blockage.weights,
-                (where,),
-            )
+            affected = blockage.weights, (where,)
+            yield Finding("saturated", "fault", where, source, message, _SCALE_DOWN, *affected)

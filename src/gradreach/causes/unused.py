@@ -8,7 +8,7 @@ from types import CodeType
 import torch
 from torch import nn
 
-from gradreach.capture.operations import ESCAPES
+from gradreach.capture.recording.operations import ESCAPES
 from gradreach.capture.trace import LOSS, Op, Source, Trace
 from gradreach.causes.places import weights_text
 from gradreach.evidence.blockages import Reason
@@ -157,6 +157,6 @@ def _notes(trace: Trace) -> Iterator[str]:
     if strays:
         yield (
             f"The model calls {listed(list(strays))} layers that are not in `model.parameters()`, "
-            "so an "
-            "optimiser will miss them. Make them in `__init__`, and hold lists in `nn.ModuleList`."
+            "so an optimiser will miss them. Make them in `__init__`, and hold lists in "
+            "`nn.ModuleList`."
         )

@@ -97,7 +97,7 @@ def run(
     output, arguments = Output(json, html), arguments or []
     for option in sorted({"--json", "--html", "--watch"}.intersection(arguments)):
         tell(f"{option} goes to the script. If it is for gradreach, put it before {name}.")
-    from gradreach.capture.live import Backward, until_backward
+    from gradreach.capture.scripts.follower import Request, until_backward
     from gradreach.demands import Demands
     from gradreach.targets.scripts import Script, judge
 
@@ -123,7 +123,7 @@ def run(
     if log or every != 1 or optimizer != 1:
         raise GradreachError("--log, --every and --optimizer go with --watch. Add it.")
 
-    def stop(backward: Backward) -> NoReturn:
+    def stop(backward: Request) -> NoReturn:
         def finish() -> int:
             report = judge(backward, demands)
             output.deliver(report)

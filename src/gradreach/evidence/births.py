@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from gradreach.capture.backward import Sweep
+from gradreach.capture.sweeping.backward import Sweep
 from gradreach.capture.trace import Trace, Value
 
 

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gradreach.capture.backward import Sweep, sweep
 from gradreach.capture.graph import Edge
+from gradreach.capture.sweeping.backward import Sweep, sweep
 from gradreach.capture.trace import Entry, Trace, Value, edges_of
 from gradreach.chain.scaled import Scaled, log10_hypot
 from gradreach.evidence.kinds import BATCH_NORMS

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from gradreach.capture.backward import Sweep
 from gradreach.capture.randomness import devices_of, reseed
 from gradreach.capture.state import Journal
 from gradreach.capture.step import Loss, traced
+from gradreach.capture.sweeping.backward import Sweep
 from gradreach.capture.trace import Trace
 from gradreach.demands import Demands
 from gradreach.errors import GradreachError

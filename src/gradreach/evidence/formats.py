@@ -4,8 +4,8 @@ import math
 
 import torch
 
-from gradreach.capture.backward import Sweep
 from gradreach.capture.graph import Edge
+from gradreach.capture.sweeping.backward import Sweep
 from gradreach.capture.trace import Trace
 from gradreach.evidence.trunk import path_to
 

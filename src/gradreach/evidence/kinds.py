@@ -19,13 +19,7 @@ SELECTIONS = {
 # They choose by the values themselves.
 CONTESTS = {"Max", "Min", "Amax", "Amin", "Maximum", "Minimum", "Topk", "Sort", "Median"}
 # They read a part that no batch can change.
-FIXED_READS = MOVES | {
-    "Split",
-    "SplitWithSizes",
-    "Unbind",
-    "torch::autograd::CopySlices",
-    "CopySlices",
-}
+FIXED_READS = MOVES | {"Split", "SplitWithSizes", "Unbind", "CopySlices"}
 # Which target of a node is a bias, so that its gradient is a sum over the batch.
 BIAS_POSITION = {"Addmm": 0, "Baddbmm": 0, "Expand": 0, "Convolution": 2} | dict.fromkeys(NORMS, 2)
 

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gradreach.capture import native
-from gradreach.capture.backward import sweep
 from gradreach.capture.graph import Edge
+from gradreach.capture.sweeping import native
+from gradreach.capture.sweeping.backward import sweep
 from gradreach.capture.trace import Trace
 from gradreach.chain.scaled import LOG10_2, Scaled
 from gradreach.evidence.kinds import follows_convolution, is_layer

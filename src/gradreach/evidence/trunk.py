@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from gradreach.capture.backward import Sweep
 from gradreach.capture.graph import Edge
+from gradreach.capture.sweeping.backward import Sweep
 from gradreach.capture.trace import LOSS, Trace
 from gradreach.evidence.kinds import is_layer, share_name
 from gradreach.flow.loops import Loop

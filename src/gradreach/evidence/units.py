@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gradreach.capture.backward import Sweep, loss_seed, sweep
 from gradreach.capture.graph import MOVES, Node
-from gradreach.capture.operations import RECTIFIERS
+from gradreach.capture.recording.operations import RECTIFIERS
+from gradreach.capture.sweeping.backward import Sweep, loss_seed, sweep
 from gradreach.capture.trace import Trace
 from gradreach.evidence import kinds
 from gradreach.flow.loops import Loop

@@ -7,9 +7,9 @@ from contextlib import AbstractContextManager
 
 import torch
 
-from gradreach.capture.backward import Sweep, loss_seed, sweep
 from gradreach.capture.graph import Node
 from gradreach.capture.state import Journal
+from gradreach.capture.sweeping.backward import Sweep, loss_seed, sweep
 from gradreach.capture.trace import Trace
 from gradreach.evidence import kinds
 

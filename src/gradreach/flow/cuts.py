@@ -8,8 +8,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from gradreach.capture.factors import call_node, conform
 from gradreach.capture.graph import Edge
+from gradreach.capture.sweeping.factors import call_node, conform
 from gradreach.capture.trace import Trace, edges_of
 from gradreach.flow.loops import Loop
 from gradreach.progress import progress

@@ -5,7 +5,7 @@ from collections import Counter
 
 import torch
 
-from gradreach.capture.backward import ROUNDED, UNSEEN, Sweep
+from gradreach.capture.sweeping.backward import ROUNDED, UNSEEN, Sweep
 from gradreach.capture.trace import Call, Trace, Window
 from gradreach.chain.scaled import log10_hypot
 from gradreach.flow.records import Site

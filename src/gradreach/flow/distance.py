@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from gradreach.capture.backward import Sweep, sweep
 from gradreach.capture.graph import Edge
+from gradreach.capture.sweeping.backward import Sweep, sweep
 from gradreach.capture.trace import Entry, Trace, Value
 from gradreach.chain.scaled import Array, Scaled, log10_hypot
 from gradreach.errors import GradreachError

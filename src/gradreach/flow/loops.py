@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import torch
 
-from gradreach.capture.fused import CELLS
 from gradreach.capture.graph import Edge
+from gradreach.capture.recording.fused import CELLS
 from gradreach.capture.trace import Call, Trace, Value, edges_of
 from gradreach.recurrent.run import Run
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import nn
 
-from gradreach.capture.backward import Sweep, loss_seed, sweep
 from gradreach.capture.graph import Edge
 from gradreach.capture.step import Loss, traced
+from gradreach.capture.sweeping.backward import Sweep, loss_seed, sweep
 from gradreach.capture.trace import Trace, Window
 from gradreach.flow.depth import blind_spots, sites
 from gradreach.flow.distance import Passage, find_passage, follow_input, fourier_noise

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradreach.capture.backward import Sweep, loss_seed, sweep
 from gradreach.capture.graph import Edge
+from gradreach.capture.sweeping.backward import Sweep, loss_seed, sweep
 from gradreach.capture.trace import Trace, edges_of
 from gradreach.chain.scaled import Array, log10_hypot
 from gradreach.flow.loops import Loop

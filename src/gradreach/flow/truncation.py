@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gradreach.capture.backward import loss_seed, sweep
 from gradreach.capture.step import Loss, traced
+from gradreach.capture.sweeping.backward import loss_seed, sweep
 from gradreach.capture.trace import Trace
 from gradreach.chain.scaled import Array, Scaled
 from gradreach.errors import GradreachError

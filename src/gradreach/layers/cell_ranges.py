@@ -113,8 +113,8 @@ class CellWeights:
             return {(0, block): slope for block, slope in enumerate([*by_nets, by_h])}
         (i, di), (f, df), _, (o, do) = gates
         c, (g, dg) = state[self.units :], _activated(TANH, third)
-        by_c, *by_nets = formulas.lstm_memory_slopes(i, di, f, df, g, dg, c)
-        of_c: dict[int, Range] = {**dict(enumerate(by_nets)), 5: by_c}
+        by_c, by_i, by_f, by_g = formulas.lstm_memory_slopes(i, di, f, df, g, dg, c)
+        of_c = {0: by_i, 1: by_f, 2: by_g, 5: by_c}
         shown = _activated(TANH, formulas.lstm_memory(i, f, g, c))
         h_by_o, h_by_c = formulas.lstm_output_slopes(o, do, *shown)
         return {

@@ -215,7 +215,7 @@ def _walk(
             errors[0] = errors[0] + seeds[t]
         pulled: Pulled[V] = pull_step(local.map(itemgetter(t)), weights, errors, cat)
         errors = pulled.before
-        history.append((*pulled.after, pulled.net))
+        history.append((*pulled.after, pulled.net))  # type: ignore[arg-type]
     return errors, list(zip(*reversed(history), strict=True))
 
 

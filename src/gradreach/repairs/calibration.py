@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradreach.capture import fused
 from gradreach.capture.interception import Interceptor, Pending
+from gradreach.capture.recording import fused
 from gradreach.layers.cells import CELLS, Cell
 from gradreach.repairs import recurrent
 from gradreach.repairs.dense import Dense, dense_of, initialise

@@ -5,7 +5,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from gradreach.capture.backward import sweep
+from gradreach.capture.sweeping.backward import sweep
 from gradreach.capture.trace import Op, Value
 from gradreach.chain.scaled import Scaled
 from gradreach.repairs.structure import DENSE, Layer, Structure

@@ -22,8 +22,9 @@ from gradreach.repairs.calibration import Calibration
 from gradreach.repairs.draws import Dice
 from gradreach.repairs.loops import Gates, find_gates
 from gradreach.repairs.plan import make_plan
+from gradreach.repairs.reading import read_structure
 from gradreach.repairs.records import Repair
-from gradreach.repairs.structure import Structure, read_structure
+from gradreach.repairs.structure import Structure
 
 # Mending one fault can uncover another, which it had hidden.
 _ATTEMPTS = 3

@@ -20,14 +20,8 @@ from gradreach.chain.scaled import Array
 from gradreach.errors import GradreachError
 from gradreach.words import printable
 
-BLUE, RED, GREEN, AMBER, GREY, INK = (
-    "#2563eb",
-    "#d92d20",
-    "#0d8a5f",
-    "#c77700",
-    "#8a93a3",
-    "#344054",
-)
+BLUE, RED, GREEN, AMBER = "#2563eb", "#d92d20", "#0d8a5f", "#c77700"
+GREY, INK = "#8a93a3", "#344054"
 # Inches. One size reads well both on a phone and two abreast on a desktop.
 WIDTH, HEIGHT = 4.4, 3.1
 _FONT = 9

@@ -16,9 +16,7 @@ from gradreach.words import listed
 class Subject(NamedTuple):
     name: str
     module: nn.Module
-    batch: Tensor | None = (
-        None  # what the target feeds it, where that is needed and is a float tensor
-    )
+    batch: Tensor | None = None  # what the target feeds it, if needed and a float tensor
     notes: tuple[str, ...] = ()
 
 

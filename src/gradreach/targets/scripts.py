@@ -12,8 +12,8 @@ from types import ModuleType
 import torch
 from torch import nn
 
-from gradreach.capture.live import Backward
-from gradreach.capture.passes import replayed
+from gradreach.capture.scripts.follower import Request
+from gradreach.capture.scripts.passes import rerun
 from gradreach.capture.trace import Source, Trace
 from gradreach.capture.wrappers import parameters_of
 from gradreach.demands import Demands
@@ -57,9 +57,9 @@ def _runnable(name: str) -> str:
     return name if spec.submodule_search_locations is None else _runnable(f"{name}.__main__")
 
 
-def judge(backward: Backward, demands: Demands) -> Report:
+def judge(request: Request, demands: Demands) -> Report:
     """The report on the step that ends in this backward pass. The script cannot go on after it."""
-    recorder, loss = backward.recorder, backward.loss
+    recorder, loss = request.recorder, request.loss
     passes = recorder.behind(loss)
     if not passes:
         raise GradreachError(
@@ -68,28 +68,28 @@ def judge(backward: Backward, demands: Demands) -> Report:
             "build() function and use `gradreach check`."
         )
     called = [each.call.module for each in passes]
-    learners = _learners(backward)
+    learners = _learners(request)
     if learners:
         called = [m for m in called if not learners.keys().isdisjoint(map(id, m.parameters()))]
     model = model_of(learners.values(), called)
-    notes = _set_aside(model, recorder.finish(model, loss), backward, set(learners))
+    notes = _set_aside(model, recorder.finish(model, loss), request, set(learners))
     with torch.enable_grad():
         trace = recorder.trace_of(passes, model, loss)
-        report = diagnose(Evidence(trace, demands, partial(replayed, trace, passes)))
+        report = diagnose(Evidence(trace, demands, partial(rerun, trace, passes)))
     if report.ok and not trace.is_live(trace.loss) and not trace.trainable:
         report = replace(report, findings=(_all_frozen(passes[-1].call.source),))
-    if backward.scale != 1:
-        notes.append(f"The sizes shown are without the GradScaler's factor of {backward.scale:g}.")
-    flow = _shifted(report.flow, -math.log10(backward.scale))
+    if request.scale != 1:
+        notes.append(f"The sizes shown are without the GradScaler's factor of {request.scale:g}.")
+    flow = _shifted(report.flow, -math.log10(request.scale))
     return replace(report, notes=(*notes, *report.notes), flow=flow)
 
 
-def _learners(backward: Backward) -> dict[int, torch.Tensor]:
+def _learners(request: Request) -> dict[int, torch.Tensor]:
     """The parameters that this loss must train: those of the optimisers that it has to do with."""
-    trace = backward.recorder.finish(nn.Module(), backward.loss)
+    trace = request.recorder.finish(nn.Module(), request.loss)
     reached = {key for key, edge in trace.graph.leaves.items() if edge[0] in trace.reached}
     across_cuts = {id(value.given) for value in trace.lineage}
-    groups = [{id(p): p for p in parameters_of(each)} for each in backward.optimizers]
+    groups = [{id(p): p for p in parameters_of(each)} for each in request.optimizers]
     chosen = (
         [group for group in groups if not reached.isdisjoint(group)]
         or [group for group in groups if not across_cuts.isdisjoint(group)]
@@ -98,14 +98,14 @@ def _learners(backward: Backward) -> dict[int, torch.Tensor]:
     return {key: parameter for group in chosen for key, parameter in group.items()}
 
 
-def _set_aside(model: nn.Module, trace: Trace, backward: Backward, learners: set[int]) -> list[str]:
+def _set_aside(model: nn.Module, trace: Trace, request: Request, learners: set[int]) -> list[str]:
     """Freeze what neither this loss nor its optimisers concern, and say what is odd about that."""
     if not learners:
         return []
     for name, parameter in trace.trainable.items():
         if id(parameter) not in learners and name not in trace.weight_edges:
             parameter.requires_grad_(False)
-    held = {id(p) for optimizer in backward.optimizers for p in parameters_of(optimizer)}
+    held = {id(p) for optimizer in request.optimizers for p in parameters_of(optimizer)}
     strays = [name for name in trace.weight_edges if id(trace.trainable[name]) not in held]
     notes = []
     if strays:
@@ -113,7 +113,7 @@ def _set_aside(model: nn.Module, trace: Trace, backward: Backward, learners: set
     if held - learners:
         notes.append(
             "This loss reaches no parameter of another optimiser, which is not judged. "
-            f"`--skip {backward.skipped + 1}` checks the next backward pass."
+            f"`--skip {request.skipped + 1}` checks the next backward pass."
         )
     return notes
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import nn
 
-from gradreach.capture.objective import Objective
-from gradreach.capture.ranks import is_distributed
-from gradreach.capture.replay import replayed
-from gradreach.capture.taps import Invocation
 from gradreach.capture.trace import LOSS, Source
+from gradreach.capture.training.objective import Objective
+from gradreach.capture.training.ranks import is_distributed
+from gradreach.capture.training.replay import replayed
+from gradreach.capture.training.taps import Invocation
 from gradreach.chain.scaled import Array
 from gradreach.diagnosis import diagnose
 from gradreach.evidence.dossier import gathered

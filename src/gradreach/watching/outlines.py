@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from gradreach.capture.objective import Flaw
 from gradreach.capture.trace import LOSS, Source
+from gradreach.capture.training.objective import Flaw
 from gradreach.causes.depth import EXPANDS, VANISHES_WITH_RECTIFIERS
 from gradreach.causes.nonfinite import remedy_for
 from gradreach.evidence.trunk import Trend

@@ -9,10 +9,10 @@ import numpy as np
 from torch import nn
 from torch.amp import GradScaler
 
-from gradreach.capture.listening import Start, listen
-from gradreach.capture.norms import fingerprint, prepare_for
-from gradreach.capture.objective import Objective
-from gradreach.capture.taps import Invocation, Taps
+from gradreach.capture.training.listening import Start, listen
+from gradreach.capture.training.norms import fingerprint, prepare_for
+from gradreach.capture.training.objective import Objective
+from gradreach.capture.training.taps import Invocation, Taps
 from gradreach.capture.wrappers import is_sharded, shells, without_ddp
 from gradreach.chain.scaled import Array, log10_hypot
 from gradreach.watching import blocks

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from gradreach.capture.norms import Gauge
+from gradreach.capture.training.norms import Gauge
 from gradreach.chain.scaled import Array, log10_hypot
 from gradreach.evidence.units import DEAD_SHARE
 

@@ -14,11 +14,11 @@ from torch import nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from gradreach.capture.listening import uncompiled, untraced
-from gradreach.capture.objective import Objective
-from gradreach.capture.ranks import Team, is_distributed
 from gradreach.capture.step import require_module
-from gradreach.capture.taps import Invocation
+from gradreach.capture.training.listening import uncompiled, untraced
+from gradreach.capture.training.objective import Objective
+from gradreach.capture.training.ranks import Team, is_distributed
+from gradreach.capture.training.taps import Invocation
 from gradreach.capture.wrappers import parameters_of, shard_count
 from gradreach.chain.scaled import log10_hypot
 from gradreach.demands import Demands, Ignore

@@ -13,6 +13,7 @@ from gradreach.bounds.reading.signal import Signal, rule
 from gradreach.bounds.reading.sizes import NeedsShapes, Size, Sizes, is_one, written
 from gradreach.layers.ranges import CURVES
 
+PRODUCT = "multiplies two tensors that depend on the input, which has no rule"
 IN_TRAINING = "Call .eval() on the model first."
 
 
@@ -85,8 +86,7 @@ def _multiply(a: Any, other: Any) -> Signal:
         node = x.trace_.nodes[gate.node]
         if node.options.get("name") == "sigmoid" and node.inputs == (net.node,):
             return _activate("silu", net)
-    x.trace_.refuse("multiplies two tensors that depend on the input, which has no rule")
-    raise AssertionError
+    return x.trace_.refuse(PRODUCT)  # type: ignore[no-any-return]
 
 
 @rule("div", "divide", "true_divide", "__truediv__")

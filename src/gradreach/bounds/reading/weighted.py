@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from gradreach.bounds.reading.arithmetic import IN_TRAINING, add
+from gradreach.bounds.reading.arithmetic import IN_TRAINING, PRODUCT, add
 from gradreach.bounds.reading.moves import axis_of
 from gradreach.bounds.reading.signal import RULES, Signal, Trace, rule, signals_in
 from gradreach.bounds.reading.sizes import NeedsShapes, Size, known
@@ -39,7 +39,7 @@ def _linear(x: Signal, weight: Tensor, bias: Tensor | None = None) -> Signal:
 @rule("matmul", "mm", "mv", "__matmul__")
 def _matmul(a: Any, other: Any) -> Any:
     if isinstance(a, Signal) and isinstance(other, Signal):
-        a.trace_.refuse("multiplies two tensors that depend on the input, which has no rule")
+        a.trace_.refuse(PRODUCT)
     if isinstance(a, Signal):
         return _linear(a, other.T) if other.dim() == 2 else _linear(a, other[None]).squeeze(-1)
     return _linear(other, a) if len(other.sizes) == 1 else _linear(other.mT, a).mT

@@ -115,7 +115,9 @@ def _sweep(tensors: list[Tensor], counts: Any, least_zeros: Array) -> Any:
 
 @cache
 def _kernel() -> Any:
-    from gradreach.capture.squares import sweep  # a run on a GPU never pays for loading Numba
+    from gradreach.capture.training.squares import (
+        sweep,  # a run on a GPU never pays for loading Numba
+    )
 
     return sweep
 

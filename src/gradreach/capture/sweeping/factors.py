@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradreach.capture.graph import MOVES, Graph, Node, Slot
-from gradreach.capture.terms import SPAN, Term, narrowed, row_norms, settle, total, wide
+from gradreach.capture.sweeping.terms import SPAN, Term, narrowed, row_norms, settle, total, wide
 from gradreach.chain.scaled import LOG10_2, NO_EXPONENT, Scaled, shift
 from gradreach.layers.activations import Activation
 

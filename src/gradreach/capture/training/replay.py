@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from gradreach.capture.nests import tensors_in
-from gradreach.capture.ranks import NoCommunication, is_distributed
 from gradreach.capture.state import preserved
-from gradreach.capture.taps import Invocation
+from gradreach.capture.training.ranks import NoCommunication, is_distributed
+from gradreach.capture.training.taps import Invocation
 from gradreach.capture.wrappers import stand_alone
 
 Step = Callable[[nn.Module], Tensor]

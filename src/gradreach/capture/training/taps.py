@@ -20,11 +20,11 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from gradreach.capture.listening import inside_backward, uncompiled
 from gradreach.capture.nests import map_tensors, tensors_in, without_history
-from gradreach.capture.norms import SMALL, condensed
 from gradreach.capture.source import user_line
 from gradreach.capture.trace import Source, cutter
+from gradreach.capture.training.listening import inside_backward, uncompiled
+from gradreach.capture.training.norms import SMALL, condensed
 
 MODEL_NODES = "gradreach.nodes"  # on the node of a model's output: all the nodes of that call
 _SLOT = "_compiled_call_impl"

@@ -15,12 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradreach.capture.backward import loss_seed, sweep
 from gradreach.capture.graph import Edge
 from gradreach.capture.nests import map_tensors, tensors_in
-from gradreach.capture.recorder import Recorder
+from gradreach.capture.recording.recorder import Recorder
 from gradreach.capture.state import Journal
 from gradreach.capture.step import traced
+from gradreach.capture.sweeping.backward import loss_seed, sweep
 from gradreach.capture.trace import Call, Trace, Value, edges_of
 
 
@@ -142,7 +142,7 @@ def _certain_ancestry(trace: Trace, values: Iterable[Value]) -> set[Value]:
     return trace.ancestry(values, lambda op: trace.ops[op].name != "from Python")
 
 
-def replayed(
+def rerun(
     trace: Trace, passes: Collection[Pass], prepare: Callable[[Journal], None]
 ) -> AbstractContextManager[Trace]:
     """Run the passes again, each on the inputs that it had and against the error that it got."""

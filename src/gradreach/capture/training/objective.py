@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from gradreach.capture.graph import MOVES, kind_of
-from gradreach.capture.norms import condensed, log10_norms
-from gradreach.capture.taps import MODEL_NODES
+from gradreach.capture.training.norms import condensed, log10_norms
+from gradreach.capture.training.taps import MODEL_NODES
 
 _MOST_NODES = 256
 # Their derivatives only move entries, or pick them out.

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
-from gradreach.capture import fused
-from gradreach.capture.lineage import Lineage
 from gradreach.capture.nests import map_tensors, tensors_in
+from gradreach.capture.recording import fused
+from gradreach.capture.recording.lineage import Lineage
 from gradreach.capture.state import Journal
 from gradreach.capture.trace import Entry, Op, Value, is_plain
 from gradreach.errors import GradreachError

@@ -17,8 +17,8 @@ from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
 from gradreach.capture import step
 from gradreach.capture.nests import tensors_in
-from gradreach.capture.passes import PassRecorder
 from gradreach.capture.patches import after_each, replaced
+from gradreach.capture.scripts.passes import PassRecorder
 from gradreach.capture.wrappers import is_wrapper, parameters_of
 
 # A loss may be made of a pass from before this many other backward passes. In a GAN it is two.
@@ -26,7 +26,7 @@ _LEAD = 4
 
 
 @dataclass(frozen=True, eq=False)
-class Backward:
+class Request:
     """What the script had set up when it asked for gradients."""
 
     recorder: PassRecorder
@@ -37,7 +37,7 @@ class Backward:
 
 
 @contextmanager
-def until_backward(stop: Callable[[Backward], NoReturn], skip: int = 0) -> Iterator[None]:
+def until_backward(stop: Callable[[Request], NoReturn], skip: int = 0) -> Iterator[None]:
     """Inside the block, `skip` backward passes run. The next is not run but handed to `stop`."""
     with ExitStack() as patches:
         follower = _Follower(stop, patches.close, skip)
@@ -60,7 +60,7 @@ class _Follower:
     """Records from a call of a model that may learn, and pauses for whatever is plainly not it."""
 
     def __init__(
-        self, stop: Callable[[Backward], NoReturn], leave: Callable[[], None], skip: int
+        self, stop: Callable[[Request], NoReturn], leave: Callable[[], None], skip: int
     ) -> None:
         self.stop, self.leave = stop, leave
         self.skip, self.skipped = skip, 0
@@ -140,7 +140,7 @@ class _Follower:
         loss = reduce(add, (root if s is None else (root * s).sum() for root, s in pairs))
         self.leave()
         scale = self.scaler.get_scale() if self.scaler else 1.0
-        return self.stop(Backward(self.recorder, loss, list(self.optimizers), scale, self.skipped))
+        return self.stop(Request(self.recorder, loss, list(self.optimizers), scale, self.skipped))
 
     @contextmanager
     def _busy(self) -> Iterator[None]:

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from gradreach.capture import terms as sums
-from gradreach.capture.factors import Errors, Factors, apply_hook, conform
 from gradreach.capture.graph import Edge, Node
-from gradreach.capture.terms import Term
+from gradreach.capture.sweeping import terms as sums
+from gradreach.capture.sweeping.factors import Errors, Factors, apply_hook, conform
+from gradreach.capture.sweeping.terms import Term
 from gradreach.capture.trace import Trace, Window
 from gradreach.chain.scaled import Scaled, shift
 from gradreach.recurrent.run import Backward, Run

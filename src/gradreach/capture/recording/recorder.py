@@ -10,10 +10,10 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from gradreach.capture.graph import Edge
-from gradreach.capture.lineage import Lineage, memory_of
 from gradreach.capture.nests import map_tensors, tensors_in
-from gradreach.capture.operations import Operations
 from gradreach.capture.patches import eagerly, replaced
+from gradreach.capture.recording.lineage import Lineage, memory_of
+from gradreach.capture.recording.operations import Operations
 from gradreach.capture.source import user_line
 from gradreach.capture.state import Journal
 from gradreach.capture.trace import Call, Entry, Trace, Value, Window, cutter, is_plain

@@ -1,0 +1,1 @@
+"""From live code to a trace: module calls, operations and the tensors between them."""

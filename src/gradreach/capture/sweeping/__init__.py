@@ -1,0 +1,1 @@
+"""Sending errors back through a trace."""
