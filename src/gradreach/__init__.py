@@ -28,8 +28,8 @@ if TYPE_CHECKING:
     from gradreach.report.documents import load_report as load_report
     from gradreach.watching.log import read_log as read_log
     from gradreach.watching.records import Record as Record
+    from gradreach.watching.watch import watch as watch
     from gradreach.watching.watcher import Watcher as Watcher
-    from gradreach.watching.watcher import watch as watch
 
 # Public names load on first use, so that `gradreach --help` does not wait for PyTorch.
 _HOMES = {
@@ -52,7 +52,7 @@ _HOMES = {
     "weak_bound": "chain.classical",
     "repair": "repairs.mend",
     "Repair": "repairs.records",
-    "watch": "watching.watcher",
+    "watch": "watching.watch",
     "Watcher": "watching.watcher",
     "Record": "watching.records",
     "read_log": "watching.log",

@@ -303,3 +303,64 @@ def test_a_part_that_only_evaluation_runs_is_unused():
             model.eval()(batch()[0])
         step(model.train(), optimizer)
     assert raised(watcher) == [("unused", 0)]
+
+
+def test_a_cut_between_parts_is_placed_at_the_training_call():
+    model = nn.ModuleDict({"encoder": nn.Linear(16, 16), "head": nn.Linear(16, 4)})
+    optimizer = sgd(model)
+    with watch(model, optimizer) as watcher:
+        with torch.no_grad():
+            model.head(model.encoder(batch()[0]))
+        step(lambda x: model.head(model.encoder(x).detach()), optimizer)
+    assert raised(watcher) == [("severed", 0)]
+    assert watcher.findings[0].where == "encoder" and ".detach()" in watcher.findings[0].code
+
+
+def test_a_head_that_a_later_pass_of_the_step_reaches_is_not_unused():
+    class Both(nn.ModuleList):
+        def forward(self, x):
+            return [head(x) for head in self]
+
+    model = Both([nn.Linear(16, 4), nn.Linear(16, 1)])
+    optimizer = sgd(model)
+    with watch(model, optimizer) as watcher:
+        for output in model(batch()[0]):
+            output.sum().backward(retain_graph=True)
+        optimizer.step()
+    assert not watcher.findings
+
+
+@pytest.mark.parametrize("steps", [2, 30])
+@pytest.mark.parametrize(
+    ("slip", "cause", "words"),
+    [
+        ("rewrapped", "severed", "graph is cut"),
+        ("set to None", "severed", "cleared"),
+        ("zeroed", "severed", "cleared"),
+        ("other model", "unused", "no call"),
+    ],
+)
+def test_a_run_in_which_nothing_learns(slip, cause, words, steps):
+    model, (x, y) = mlp(), batch()
+    optimizer = sgd(model)
+    with watch(model, optimizer) as watcher:
+        for _ in range(steps):
+            loss = F.cross_entropy((mlp() if slip == "other model" else model)(x), y)
+            (loss.detach().requires_grad_() if slip == "rewrapped" else loss).backward()
+            optimizer.zero_grad(set_to_none=slip != "zeroed")
+            optimizer.step()
+    assert raised(watcher) == [(cause, 0)] and words in watcher.findings[0].message
+    assert watcher.history[-1].log10_norm == -math.inf and words in repr(watcher)
+
+
+def test_a_few_idle_steps_are_no_fault():
+    model = mlp()
+    optimizer = sgd(model)
+    with watch(model, optimizer) as watcher:
+        optimizer.step()  # as people do to start a scheduler
+        step(model, optimizer)
+        for _ in range(20):
+            model(batch()[0]).sum().backward()
+            optimizer.zero_grad()  # as people do to leave out a bad batch
+            optimizer.step()
+    assert not watcher.findings

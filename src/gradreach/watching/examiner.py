@@ -1,13 +1,13 @@
 """Deciding when a backward pass is worth a replay, and judging it."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from torch import nn
 
-from gradreach.capture.trace import LOSS, Source
+from gradreach.capture.trace import LOSS
 from gradreach.capture.training.objective import Objective
 from gradreach.capture.training.ranks import is_distributed
 from gradreach.capture.training.replay import replayed
@@ -18,6 +18,7 @@ from gradreach.evidence.dossier import gathered
 from gradreach.findings import Finding, Report
 from gradreach.names import is_inside
 from gradreach.watching import outlines
+from gradreach.watching.absences import ABSENCES, Absences
 from gradreach.watching.readings import Reading
 from gradreach.watching.settings import Settings
 from gradreach.watching.symptoms import Symptoms, gains, symptoms
@@ -28,8 +29,6 @@ _MOST_FAILURES = 3
 _MOST_CALLS = 64
 # Above this scale, a float32 overflow too is the scaler's own doing.
 _WILD_SCALE = 2.0**60
-# A replay sees neither the loss's own use of a parameter nor that of other batches.
-_ABSENCES = ("unused", "severed", "flat")
 
 
 @dataclass(frozen=True)
@@ -56,10 +55,7 @@ class _Allowance:
 
 
 class Examiner:
-    """`agree` turns this rank's wish for a replay into the decision.
-
-    `without_grad` gathers the parts that the loop itself calls with gradients off.
-    """
+    """`agree` turns this rank's wish for a replay into the decision."""
 
     def __init__(
         self,
@@ -68,9 +64,9 @@ class Examiner:
         trained: Sequence[int],
         settings: Settings,
         agree: Callable[[bool], bool],
-        without_grad: Mapping[nn.Module, Source | None],
+        absences: Absences,
     ) -> None:
-        self._without_grad = without_grad
+        self._absences = absences
         self._model, self._layers, self._trained = model, layers, trained
         self._settings, self._agree = settings, agree
         parameters = dict(model.named_parameters())
@@ -132,10 +128,7 @@ class Examiner:
             self._next_probe = step + period
         report, note = self._replay(reading, calls, 1.0)
         findings = [f for f in report.findings if self._holds(f, reading)] if report else []
-        if self._without_grad:
-            lines = self._without_grad
-            parts = {name: lines[m] for name, m in self._model.named_modules() if m in lines}
-            findings = [each for f in findings for each in outlines.severed_outside(f, parts)]
+        findings = [each for finding in findings for each in self._absences.placed(finding)]
         is_whole = report is not None and any(call.module is self._model for call in calls)
         if not is_whole and not findings:
             findings = list(outlines.slopes(reading, self._layers))
@@ -200,7 +193,8 @@ class Examiner:
         """Whether the live gradients, and the loss that the replay lacks, leave it standing."""
         if finding.where == LOSS or finding.cause == "nonfinite":
             return False
-        if finding.cause in _ABSENCES and finding.weights:
+        # A replay sees neither the loss's own use of a parameter nor that of other batches.
+        if finding.cause in ABSENCES and finding.weights:
             starved = {
                 self._names[index]
                 for index in (self._never_fed if finding.cause == "unused" else self._trained)

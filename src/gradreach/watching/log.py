@@ -18,6 +18,7 @@ from gradreach.watching.records import Record
 
 FORMAT, VERSION = "gradreach.watch", 1
 _OPENING = f'{{"format":"{FORMAT}"'.encode()
+_LONGEST_HEADER = 2**26
 _DECIMALS = 6
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
@@ -43,16 +44,17 @@ def read_log(path: str | os.PathLike[str]) -> Log:
 
 
 def _header(path: Path, file: IO[bytes]) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    start = file.read(len(_OPENING))
     try:
-        return _layout(path, json.loads(start + file.readline() if start == _OPENING else b""))
-    except (json.JSONDecodeError, UnicodeError, KeyError, TypeError):
+        return _layout(path, json.loads(file.readline(_LONGEST_HEADER)))
+    except (json.JSONDecodeError, UnicodeError, KeyError, TypeError, RecursionError):
         raise GradreachError(
             f"{path} is not a log that gradreach.watch wrote. Pass another path."
         ) from None
 
 
 def _layout(path: Path, header: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    if header["format"] != FORMAT:
+        raise KeyError("format")
     if header["version"] != VERSION:
         raise GradreachError(
             f"{path} has format version {header['version']!r}, and this gradreach knows only "

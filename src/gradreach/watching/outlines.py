@@ -1,18 +1,17 @@
 """Findings that need no replay: for the loss, and for steps that cannot be made again."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from gradreach.capture.trace import LOSS, Source
+from gradreach.capture.trace import LOSS
 from gradreach.capture.training.objective import Flaw
 from gradreach.causes.depth import EXPANDS, VANISHES_WITH_RECTIFIERS
 from gradreach.causes.nonfinite import remedy_for
 from gradreach.evidence.trunk import Trend
 from gradreach.findings import Finding
-from gradreach.names import common_parent, is_inside, owner
+from gradreach.names import common_parent, owner
 from gradreach.watching.readings import Reading
 from gradreach.watching.symptoms import profile
 from gradreach.words import counted, listed, named, power
@@ -30,29 +29,6 @@ def in_the_loss(flaw: Flaw | None) -> Finding:
     remedy = remedy_for(flaw.name) if flaw and flaw.how != "reads" else None
     remedy = remedy or "Look at the targets, and at each term of the loss, for this batch."
     return Finding("nonfinite", "fault", LOSS, None, f"It is born in the loss: {what}.", remedy)
-
-
-def severed_outside(finding: Finding, parts: Mapping[str, Source | None]) -> Iterator[Finding]:
-    """A replay lacks the `parts` that the loop calls with gradients off, and finds them unused."""
-    rest = finding.weights
-    for part, source in parts.items() if finding.cause == "unused" else ():
-        if cut := tuple(name for name in rest if is_inside(name, part)):
-            rest = tuple(name for name in rest if name not in cut)
-            message = (
-                f"{named(part)} runs with gradients off, so no gradient reaches {listed(cut, 2)}."
-            )
-            remedy = (
-                "Take it out of `torch.no_grad()`; to keep weights fixed, use "
-                "`requires_grad_(False)`."
-            )
-            yield Finding("severed", "fault", part, source, message, remedy, cut)
-    if rest == finding.weights:
-        yield finding
-    elif rest:
-        where = common_parent(map(owner, rest))
-        message = f"The loss does not depend on {listed(rest, 2)}."
-        remedy = "Use them, delete them, or freeze them with `requires_grad_(False)`."
-        yield replace(finding, where=where, message=message, remedy=remedy, weights=rest)
 
 
 def nonfinite(reading: Reading, layers: Sequence[str], parameters: Sequence[str]) -> Finding:

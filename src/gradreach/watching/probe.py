@@ -6,11 +6,12 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import nn
 from torch.amp import GradScaler
 
 from gradreach.capture.training.listening import Start, listen
-from gradreach.capture.training.norms import fingerprint, prepare_for
+from gradreach.capture.training.norms import entries, fingerprint, log10_norms, prepare_for
 from gradreach.capture.training.objective import Objective
 from gradreach.capture.training.taps import Invocation, Taps
 from gradreach.capture.wrappers import is_sharded, shells, without_ddp
@@ -28,6 +29,7 @@ class Sum(NamedTuple):
     loss: float
     errors: Array
     grads: Array
+    was_cleared: bool = False  # there were gradients, and they were gone before the step
 
 
 class Probe:
@@ -52,7 +54,8 @@ class Probe:
         self._scaler, self._on_pass, self._fail = scaler, on_pass, fail
         self.taps = Taps(self._tensors[0], fail)
         self._sum: Sum | None = None
-        self._overflowed = False
+        self.has_heard = False  # of any backward pass
+        self._overflowed = self._is_cleared = False
         self._left_as: list[object] = []
 
     def attach(self) -> Callable[[], None]:
@@ -73,8 +76,22 @@ class Probe:
 
         return detach
 
+    def open_step(self) -> None:
+        """Before the optimiser runs, since some clear the gradients themselves."""
+        if self._sum is None or self.is_sharded:
+            return
+        # The largest gradient stands for all. Clipping rewrites it too, so its values are read.
+        index = int(self._sum.grads.argmax())
+        grad = self._tensors[index].grad
+        if self._sum.grads[index] > -math.inf and fingerprint([grad]) != [self._left_as[index]]:
+            self._is_cleared = grad is None or not entries(grad).any()
+
     def close_step(self) -> Sum:
         """The step's figures, with NaN for the layers that were not seen."""
+        was_cleared, self._is_cleared = self._is_cleared, False
+        if was_cleared and self._sum:
+            grads = log10_norms([torch.zeros(()) if g is None else g for g in self._grads()])
+            self._sum = self._sum._replace(grads=grads, was_cleared=True)
         if self._sum is None:  # the gradients came about some other way
             self.taps.clear()
             self.taps.called.clear()
@@ -90,14 +107,18 @@ class Probe:
 
     def drop_step(self) -> None:
         self.skipped += self._sum is not None and self._overflowed
-        self._sum = None
+        self._sum, self._is_cleared = None, False
+
+    def _grads(self) -> list[Any]:
+        return list(map(_grad, self._tensors))
 
     def _hear(self, start: Start, run: Callable[[], Any]) -> Any:
         taps, objective = self.taps, None
         if taps.listening or not taps.on:
             return run()
+        self.has_heard = True
         try:
-            before = fingerprint(map(_grad, self._tensors))
+            before = fingerprint(self._grads())
             if self._sum is not None and before != self._left_as:
                 self.drop_step()  # the gradients were cleared with no step
             scaler = start.scaler or self._scaler
@@ -131,12 +152,12 @@ class Probe:
         before: list[object] | None = None,
     ) -> None:
         sites, arrived, calls = self.taps.take()
-        grads = list(map(_grad, self._tensors))
+        grads = self._grads()
         after = fingerprint(grads)
         # Between synchronisations, FSDP2 keeps the gradients out of sight.
         if after == before and not (self.is_sharded and calls):
             return  # a pass of some other model
-        self._left_as = after
+        self._left_as, self._is_cleared = after, False
         scale = (scaler.get_scale() if scaler else 1.0) or 1.0
         reading = self._reader.read(sites, arrived, grads, loss, scale)
         self._overflowed = scaler is not None and scaler.is_enabled() and not reading.is_finite

@@ -1,90 +1,37 @@
-"""`watch`: one record per optimiser step, and each finding as it begins."""
+"""A watched run: one record per optimiser step, and each finding as it begins."""
 
 import json
 import time
 import zlib
 from collections import deque
-from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 from torch import nn
-from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from gradreach.capture.step import require_module
 from gradreach.capture.training.listening import uncompiled, untraced
 from gradreach.capture.training.objective import Objective
 from gradreach.capture.training.ranks import Team, is_distributed
 from gradreach.capture.training.taps import Invocation
 from gradreach.capture.wrappers import parameters_of, shard_count
 from gradreach.chain.scaled import log10_hypot
-from gradreach.demands import Demands, Ignore
 from gradreach.errors import GradreachError
 from gradreach.findings import Finding
 from gradreach.names import is_inside
+from gradreach.watching.absences import Absences
 from gradreach.watching.examiner import Examiner
 from gradreach.watching.ledger import Ledger
-from gradreach.watching.outlets import Outlet, Outlets, warn
+from gradreach.watching.outlets import Outlets, describe, warn
 from gradreach.watching.probe import Probe, Sum
 from gradreach.watching.readings import Reading, over_ranks
 from gradreach.watching.records import Record
 from gradreach.watching.settings import Settings
-from gradreach.words import listed
+from gradreach.words import counted, listed, printable
 
 HISTORY = 1000
-
-
-def watch(
-    model: nn.Module,
-    optimizer: Optimizer,
-    *,
-    every: int = 1,
-    log: Outlet | Sequence[Outlet] | None = None,
-    scaler: GradScaler | None = None,
-    probe_every: int | None = 500,
-    replay: bool = True,
-    start: int | None = None,
-    need: int | None = None,
-    time_axis: int | None = None,
-    ignore: Ignore = (),
-) -> "Watcher":
-    """Watch the training loop inside `with watch(model, optimizer) as watcher:`.
-
-    every: keep a record of each so many steps. Non-finite gradients are caught on all of them.
-    log: a path for a JSON Lines log, a function that takes each record, or a list of those.
-    scaler: the GradScaler. It is found anyway if `backward` is called on what it scaled.
-    probe_every: replay each so many steps in full, for the reach of recurrent layers and for
-        faults that norms do not show. With None, only a symptom leads to a replay.
-    replay: with False, the model is never run again, and findings come from the norms alone.
-    start: the number of the first step. By default 0, or the one after the log's last record.
-    need, time_axis, ignore: as for `check`.
-    """
-    require_module(model)
-    if not isinstance(optimizer, Optimizer):
-        raise GradreachError(
-            f"`optimizer` must be a torch.optim.Optimizer, not a {type(optimizer).__name__}."
-        )
-    optimizer = _innermost(optimizer)
-    if _held_by(optimizer).isdisjoint(map(id, model.parameters())):
-        raise GradreachError(
-            "The optimiser holds none of the model's parameters. Pass the one that trains it."
-        )
-    demands = Demands.of(need, time_axis=time_axis, ignore=ignore)
-    settings = Settings(every, scaler, probe_every, replay, start, demands)
-    return Watcher(model, optimizer, Outlets(log), settings)
-
-
-def _innermost(optimizer: Optimizer) -> Optimizer:
-    """Lightning and Accelerate wrap the optimiser that takes the steps."""
-    inner = getattr(optimizer, "optimizer", None)
-    return _innermost(inner) if isinstance(inner, Optimizer) else optimizer
-
-
-def _held_by(optimizer: Optimizer) -> set[int]:
-    return set(map(id, parameters_of(optimizer)))
 
 
 class Watcher:
@@ -100,14 +47,12 @@ class Watcher:
         self._ledger = Ledger(settings.demands)
         self._probe = probe = Probe(model, settings.scaler, self._examine, self._fail)
         self._names = tuple(probe.parameters)
-        held = _held_by(optimizer)
-        trained = [
-            index
-            for index, p in enumerate(probe.parameters.values())
-            if id(p) in held and p.requires_grad
-        ]
+        ids, parameters = set(map(id, parameters_of(optimizer))), list(probe.parameters.values())
+        held = [index for index, parameter in enumerate(parameters) if id(parameter) in ids]
+        trained = [index for index in held if parameters[index].requires_grad]
+        self._absences = absences = Absences(probe.network, held, probe.taps.loop_calls)
         self._examiner = Examiner(
-            probe.network, probe.layers, trained, settings, self._agree, probe.taps.without_grad
+            probe.network, probe.layers, trained, settings, self._agree, absences
         )
         self._team: Team | None = None
         self._undo: ExitStack | None = None
@@ -122,6 +67,10 @@ class Watcher:
             raise GradreachError("Nothing has been watched. Train inside `with watch(...)`.")
         return list(map(self._built, self._history.copy()))
 
+    def __repr__(self) -> str:
+        found = "".join(f"\n{printable(describe(finding))}" for finding in self.findings)
+        return f"{counted(len(self.findings), 'finding')} in {counted(self._taken, 'step')}{found}"
+
     def __enter__(self) -> Self:
         if self._undo is not None:
             raise GradreachError("This watcher has been used. Call watch(...) again.")
@@ -135,7 +84,11 @@ class Watcher:
             if self._settings.start is not None:
                 self._first = int(self._settings.start)
             undo.callback(self._read_letters)
+            undo.callback(lambda: self._raise(self._absences.at_end(self._probe.has_heard)))
             undo.callback(self._probe.attach())
+            undo.callback(
+                self._optimizer.register_step_pre_hook(untraced(self._before_step)).remove
+            )
             undo.callback(self._optimizer.register_step_post_hook(untraced(self._on_step)).remove)
             self._undo = undo.pop_all()
         return self
@@ -181,7 +134,8 @@ class Watcher:
         if verdict.is_complete and self._ledger.settle(verdict.findings):
             self._examiner.forget()
         if verdict.findings:
-            self._raise([replace(finding, step=self._taken) for finding in verdict.findings])
+            findings = (replace(finding, step=self._taken) for finding in verdict.findings)
+            self._raise(self._absences.suspect(findings))
         if not reading.is_finite:
             self._read_letters()
 
@@ -205,6 +159,13 @@ class Watcher:
             self._outlets.note(note)
 
     @uncompiled(callees=True)
+    def _before_step(self, *_: Any) -> None:
+        try:
+            self._probe.open_step()
+        except Exception as error:
+            self._fail(error)
+
+    @uncompiled(callees=True)
     def _on_step(self, optimizer: Optimizer, *_: Any) -> None:
         probe = self._probe
         try:
@@ -215,6 +176,8 @@ class Watcher:
                 probe.drop_step()
                 return
             total = probe.close_step()
+            if findings := self._absences.at_step(total.grads, total.was_cleared):
+                self._raise(findings)
             if probe.taps.measuring:
                 self._record(self._over_ranks(total, self._team) if self._team else total)
             self._taken += 1
@@ -235,7 +198,7 @@ class Watcher:
         figures = np.stack([np.frombuffer(message) for message in messages])
         shards = [shard_count(parameter) for parameter in self._probe.parameters.values()]
         logs = over_ranks(figures[:, 1:], np.array([1 / team.size] * len(own.errors) + shards))
-        return Sum(float(figures[:, 0].mean()), *np.split(logs, [len(own.errors)]))
+        return Sum(float(figures[:, 0].mean()), logs[: len(own.errors)], logs[len(own.errors) :])
 
     def _record(self, total: Sum) -> None:
         if not self._is_reporter:
@@ -255,7 +218,7 @@ class Watcher:
         entry = cell[0]
         if isinstance(entry, Record):
             return entry
-        step, when, (loss, errors, grads), *rest = entry
+        step, when, (loss, errors, grads, _), *rest = entry
         errors.flags.writeable = grads.flags.writeable = False
         norm, layers = float(log10_hypot(grads)), self._probe.layers
         record = Record(step, when, loss, norm, layers, errors, self._names, grads, *rest)

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
 from types import NoneType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -51,6 +51,13 @@ class Invocation:
     cuts: dict[int, Callable[[Tensor], Tensor]] = field(default_factory=dict)
 
 
+class LoopCall(NamedTuple):
+    """A call that the loop itself made: of the model, or of a part, which then has its line."""
+
+    source: Source | None
+    with_grad: bool
+
+
 class Taps:
     """`anchor` is on the model's device. `fail` hears of any exception of the taps' own."""
 
@@ -63,7 +70,7 @@ class Taps:
         self.inside = False  # on during an outermost call
         self.hurrying = False  # on during an outermost call that is measured
         self.evaluating = False  # on during an outermost call with gradients off
-        self.without_grad: dict[nn.Module, Source | None] = {}  # parts called so, and from where
+        self.loop_calls: dict[nn.Module, LoopCall] = {}  # the latest of each part
         self.called: dict[int, None] = {}  # the sites, in the order that their calls first returned
         # By site, for each error that has arrived: a tensor with the same norm, or None.
         self._arrived: dict[int, list[Any]] = defaultdict(list)
@@ -173,8 +180,7 @@ class _Tap:
         if not torch.is_grad_enabled():
             if taps.inside or taps.evaluating:
                 return run(*args, **kwargs)
-            if self.stands_for is None and self.module not in taps.without_grad:
-                taps.without_grad[self.module] = _calling_line()
+            self._note_loop_call(False)
             taps.evaluating = True
             try:
                 return run(*args, **kwargs)
@@ -185,6 +191,7 @@ class _Tap:
             if taps.measuring and self.is_block:
                 self._leave(output, None)
             return output
+        self._note_loop_call(True)
         invocation = self._enter(args, kwargs)
         taps.inside, taps.hurrying = True, taps.measuring
         try:
@@ -193,6 +200,12 @@ class _Tap:
             taps.inside = taps.hurrying = False
         self._leave(output, invocation)
         return output
+
+    @uncompiled(callees=True)
+    def _note_loop_call(self, with_grad: bool) -> None:
+        source = user_line() if self.stands_for is None else None
+        module = self.module if self.stands_for is None else self.stands_for
+        self.taps.loop_calls[module] = LoopCall(source, with_grad)
 
     @uncompiled(callees=True)
     def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation | None:
@@ -251,11 +264,6 @@ class _Tap:
         if taps.listening and error is not None:
             taps._invocations[invocation] = None
             invocation.errors[position] = error.detach()
-
-
-@uncompiled(callees=True)
-def _calling_line() -> Source | None:
-    return user_line()
 
 
 def _distinct(tensors: list[Tensor]) -> Iterable[tuple[int, Tensor]]:
