@@ -1,10 +1,14 @@
-"""The one exception that gradreach raises on purpose."""
+"""The exceptions that gradreach raises on purpose."""
 
 from numbers import Integral
 
 
 class GradreachError(ValueError):
     """A request that cannot be served. The message names the cause and the next step."""
+
+
+class BackwardError(GradreachError, RuntimeError):
+    """PyTorch refuses the backward pass, as it would in training."""
 
 
 def whole_number(name: str, value: object, least: int) -> int:

@@ -36,6 +36,11 @@ class Finding:
             linecache.checkcache(self.source[0])
             object.__setattr__(self, "code", linecache.getline(*self.source).strip())
 
+    def __str__(self) -> str:
+        from gradreach.report.terminal import as_text, render_finding
+
+        return as_text(render_finding(self)).lstrip("\n")
+
     def to_dict(self) -> dict[str, Any]:
         """Its fields, as values that strict JSON can hold."""
         return dict(to_plain(self))

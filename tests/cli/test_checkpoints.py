@@ -1,6 +1,14 @@
+import argparse
+import collections
+import dataclasses
+import datetime
+import enum
 import io
+import os
 import zipfile
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -41,7 +49,6 @@ def test_layers_are_found_as_people_save_them(suffix, tmp_path):
         assert repr(layer.module) == repr(saved[name])
         for ours, theirs in zip(layer.module.parameters(), saved[name].parameters(), strict=True):
             assert torch.equal(ours, theirs.float())
-        assert (layer.note is not None) == (name == "plain")
     assert (
         certify(layers["plain"].module, lag=3).log10_upper
         == certify(saved["plain"], lag=3).log10_upper
@@ -59,7 +66,7 @@ def test_a_file_from_a_gpu_loads_and_takes_the_activation(tmp_path):
                 content = content.replace(b"\x03\x00\x00\x00cpu", b"\x06\x00\x00\x00cuda:0")
             target.writestr(name, content)
     (layer,) = recurrent_layers(path, "relu")
-    assert (layer.name, layer.module.nonlinearity, layer.note) == ("", "relu", None)
+    assert (layer.name, layer.module.nonlinearity) == ("", "relu")
 
 
 def cut_off(save):
@@ -80,7 +87,7 @@ def cut_off(save):
         ("a.safetensors", cut_off(save_file), "cut off"),
         ("a.pt", lambda path: torch.save(nn.RNN(2, 3), path), "RNN.*state_dict"),
         ("a.pt", lambda path: torch.save(nn.Linear(2, 3).state_dict(), path), "no weights of"),
-        ("a.pt", lambda path: torch.save({"weight_hh_l0": torch.ones(2, 2)}, path), "incomplete"),
+        ("a.pt", lambda path: torch.save([torch.ones(1)], path, pickle_protocol=4), "protocol 4"),
     ],
 )
 def test_a_bad_file_gets_one_line(name, write, words, tmp_path):
@@ -88,3 +95,67 @@ def test_a_bad_file_gets_one_line(name, write, words, tmp_path):
     with pytest.raises(GradreachError, match=f"{name}.*{words}") as caught:
         recurrent_layers(tmp_path / name)
     assert "\n" not in str(caught.value)
+
+
+@dataclasses.dataclass
+class Settings:
+    rate: float = 0.1
+
+
+class Options(dict):
+    pass
+
+
+class Kind(enum.Enum):
+    PLAIN = 1
+
+
+def collate(batch):
+    return batch
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_what_people_save_beside_the_weights_is_passed_over(zipped, tmp_path):
+    layer = nn.GRU(2, 3)
+    extras = [
+        *(argparse.Namespace(out=Path("runs")), Settings(), Options(a=1), Kind.PLAIN, collate),
+        *(np.float64(0.5), np.arange(3), datetime.datetime(2020, 1, 1), range(3)),
+        *(collections.defaultdict(list, a=[1]), collections.deque([1, 2])),
+        torch.optim.Adam(layer.parameters()),
+        *[nn.MSELoss()] * zipped,  # the older format stores a module's source, which is refused
+    ]
+    checkpoint = Options(extras=extras, state_dict=layer.state_dict())
+    torch.save(checkpoint, tmp_path / "a.ckpt", _use_new_zipfile_serialization=zipped)
+    allowed = torch.serialization.get_safe_globals()
+    (found,) = recurrent_layers(tmp_path / "a.ckpt")
+    assert torch.equal(found.module.weight_hh_l0, layer.weight_hh_l0)
+    assert set(torch.serialization.get_safe_globals()) == set(allowed)
+
+
+@pytest.mark.parametrize("call", [os.mkdir, Path.mkdir, open])
+def test_a_file_that_would_run_code_is_refused(call, tmp_path):
+    class Active:
+        def __reduce__(self):
+            return call, (tmp_path / "made", *"w" * (call is open))
+
+    torch.save({"state_dict": nn.RNN(2, 3).state_dict(), "more": Active()}, tmp_path / "a.pt")
+    with pytest.raises(GradreachError, match="would run code"):
+        recurrent_layers(tmp_path / "a.pt")
+    assert not (tmp_path / "made").exists()
+
+
+def test_only_pytorchs_own_layers_get_a_proof(command, tmp_path):
+    parts = {"plain": nn.RNN(2, 3), "own": nn.RNNCell(2, 3)}
+    model = nn.ModuleDict(parts | {"both": nn.RNN(2, 3, 2, bidirectional=True)})
+    model.own.norm = nn.LayerNorm(3)
+    torch.save(model.state_dict() | {"torn.weight_hh_l0": torch.ones(2, 2)}, tmp_path / "a.pt")
+    document = command("certify a.pt --lag 3 --json").json
+    assert [result["title"] for result in document["results"]] == ["plain", "both.l0", "both.l1"]
+    own, torn = document["notes"]
+    assert "`own`" in own and "`norm.weight`" in own and "incomplete" in torn
+    upper = nn.RNN(6, 3, bidirectional=True)
+    state = {k.replace("l1", "l0"): v for k, v in model.both.state_dict().items() if "l1" in k}
+    upper.load_state_dict(state)
+    assert document["results"][2]["log10_upper"] == pytest.approx(certify(upper, lag=3).log10_upper)
+    assert command("certify a.pt --module own").refused("`own` in a.pt")
+    assert "assumes tanh" in command("certify a.pt --module plain --lag 3 --input-range 0 1").out

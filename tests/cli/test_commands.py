@@ -75,7 +75,12 @@ def test_certify_a_weights_file_and_verify_the_proof(command, tmp_path):
     assert command("certify last.ckpt -o proof").refused("--module")
     assert command("certify last.ckpt --module third").refused("`first` and `second`")
     assert command("certify last.ckpt --lag 5 --module first -o proof").status == 0
-    assert command("verify proof --json").json["verified"] is True
+    verified = command("verify proof --json").json
+    assert (verified["verified"], verified["lag"]) == (True, 5)
+    assert verified["log10_upper"] == first["log10_upper"]
+    saved = (tmp_path / "last.ckpt").read_bytes()
+    assert command("certify last.ckpt --html last.ckpt").refused("no page")
+    assert (tmp_path / "last.ckpt").read_bytes() == saved
     proof = tmp_path / "proof"
     proof.write_bytes(proof.read_bytes()[:-1] + b"\x01")
     outcome = command("verify proof")

@@ -1,5 +1,6 @@
 """`gradreach run` on scripts that know nothing of gradreach."""
 
+import json
 import math
 from _multiprocessing import SemLock
 
@@ -236,9 +237,53 @@ def test_a_module_runs_as_under_python_m(command, write):
     assert "No module named 'not_installed'" in command("run -m project.broken").err
 
 
-def test_a_layer_that_the_optimiser_misses_is_noted(run):
-    outcome = run(MODEL, "model.head = nn.Linear(8, 3)\n", LOOP)
+@pytest.mark.parametrize(
+    ("change", "where"), [("model.head = nn.Linear(8, 3)", "head"), ("model = Net()", "")]
+)
+def test_an_optimiser_that_was_made_too_early_is_found(run, change, where):
+    assert run(MODEL, f"{change}\n", LOOP).found == [("unused", where)]
+
+
+def test_a_layer_that_is_left_out_of_the_optimiser_is_noted(run):
+    outcome = run(MODEL.replace("model.parameters", "model.body.parameters"), LOOP)
+    assert outcome.found == []
     assert any("No optimiser holds `head.weight`" in note for note in outcome.json["notes"])
+
+
+def test_an_optimiser_that_has_stepped_with_no_gradient_is_judged(command, write):
+    script = """
+        encoder, decoder = nn.Linear(8, 8), nn.Linear(8, 3)
+        optimizers = [torch.optim.Adam(part.parameters()) for part in (encoder, decoder)]
+        for x, y in loader:
+            F.cross_entropy(decoder(encoder(x).detach()), y).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+    """
+    write("train.py", START, script)
+    (note,) = command("run --json train.py").json["notes"]
+    assert "`encoder` of another optimiser" in note
+    assert command("run --json --skip 1 train.py").found == [("severed", "loss")]
+
+
+@pytest.mark.parametrize("retains", [True, False])
+def test_a_graph_that_is_kept_may_yet_reach_another_head(run, retains):
+    script = f"""
+        heads = nn.ModuleDict(dict(first=nn.Linear(8, 3), second=nn.Linear(8, 3)))
+        optimizer = torch.optim.SGD(heads.parameters(), lr=0.1)
+        first, second = heads.first(X), heads.second(X)
+        first.sum().backward(retain_graph={retains})
+    """
+    assert run(script).found == [("unused", "second")] * (not retains)
+
+
+def test_a_single_spawned_worker_is_followed_and_several_are_refused(run):
+    script = """
+        def work(rank):
+            F.cross_entropy(Net(cut=True)(X), Y).backward()
+        torch.multiprocessing.spawn(work, nprocs=int(sys.argv[1]))
+    """
+    assert run(script, arguments="1").found == [("severed", "")]
+    assert run(script, arguments="2").refused("2 processes")
 
 
 @pytest.mark.parametrize(
@@ -330,6 +375,8 @@ def test_what_cannot_be_checked_says_why(run, command):
     crash = run(MODEL, "model(X[:, :5])")
     assert crash.status == 2
     assert "self.body(x)" in crash.err and "gradreach/" not in crash.err
+    overwritten = run(MODEL, "model(X).sigmoid().relu_().sum().backward()")
+    assert overwritten.refused("The backward pass fails at `sigmoid` in the loss at train.py")
     assert "scalar outputs" in run(MODEL, "model(X).backward()").err
 
 
@@ -397,7 +444,7 @@ def test_watch_leaves_training_as_it_is_and_logs_every_step(command, write):
     assert command("report run.jsonl --json").json == outcome.json
     assert command("report run.jsonl").out.startswith("No findings in 8 watched steps")
     header, *entries = script.with_name("run.jsonl").read_text().splitlines()
-    write("spaced.jsonl", "\n\n".join([header, *entries, ""]))
+    write("spaced.jsonl", "\n\n".join([json.dumps(json.loads(header)), *entries, ""]))
     assert command("report spaced.jsonl --json").json == outcome.json
     write("damaged.jsonl", header, "\n?\n")
     assert command("report damaged.jsonl").refused("no step. Line 2 is damaged")

@@ -129,6 +129,27 @@ def test_a_shared_activation_is_no_second_pass():
     assert "in call" not in str(Flow(tuple(Site(*size) for size in sizes), {}))
 
 
+def test_the_depth_chart_shows_the_blocks_of_a_nested_stack():
+    names = [*(f"body.embed.part{n}x" for n in range(8)), "body.embed"]
+    names += [f"body.stack.layers.{n}{part}" for n in range(12) for part in (".mlp", "")]
+    flow = Flow(tuple(Site(name, 0, 0.0) for name in [*names, "body.stack", "body", "head"]), {})
+    assert "(8 of 14 layers)" in repr(flow) and "body.stack.layers.1 " in repr(flow)
+
+
+def test_a_heat_map_keeps_one_vanished_row_among_many():
+    norms = np.zeros((1000, 1000))
+    norms[501, 3], norms[7, 900] = -30, 5
+    flow = Flow((), {"rnn": Timeline(norms, np.zeros(1000), 0)})
+    cells = flow.plot().axes[1].images[0].get_array()
+    assert (cells.min(), cells.max()) == (-30, 5)
+
+
+def test_a_finding_prints_as_in_its_report_and_a_certificate_saves_a_page(report, tmp_path):
+    assert str(report.findings[0]) in str(report)
+    gradreach.certify(nn.Linear(2, 2)).save(tmp_path / "proof.html")
+    assert (tmp_path / "proof.html").read_text("utf-8").startswith("<!doctype html>")
+
+
 def test_repair_certificate_and_flow_have_views(report):
     repair = gradreach.repair(Last(), torch.randn(60, 3, 2))
     curves = lines(repair.plot().axes[0])

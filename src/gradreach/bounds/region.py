@@ -66,7 +66,7 @@ class Region:
         if self.centre is None:
             return f"every input{within}"
         return (
-            f"every input{within} within {self.radius:g} of the given"
+            f"every input{within} within {self.radius:g} of the given one"
             if self.radius
             else "the given input"
         )

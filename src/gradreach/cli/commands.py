@@ -99,7 +99,8 @@ def run(
         tell(f"{option} goes to the script. If it is for gradreach, put it before {name}.")
     from gradreach.capture.scripts.follower import Request, until_backward
     from gradreach.demands import Demands
-    from gradreach.targets.scripts import Script, judge
+    from gradreach.targets.judging import judge
+    from gradreach.targets.scripts import Script
 
     script = Script(name, arguments, module)
     intended = options.pairs(ignore)
@@ -136,7 +137,7 @@ def run(
     after = f" after the {skip} to skip" if skip else ""
     raise GradreachError(
         f"{name} ended without a backward pass in its main thread{after}, so there is nothing to "
-        "check. Give it the arguments that make it train."
+        "check. Give it the arguments that make it train, in this process."
     )
 
 
@@ -171,23 +172,18 @@ def certify(
     output = Output(json, html)
     if out:
         require_writable(out := out.absolute(), overwrite=force)
-    from gradreach.report.collection import Collection, Titled
-    from gradreach.targets.certifying import subjects
+    from gradreach.targets.certifying import Certification
 
-    parts, found = [], subjects(target, module, activation, radius is not None)
-    if out and len(found) > 1:
-        names = ", ".join(subject.name for subject in found)
+    certification = Certification(target, module, lag, input_range, radius, activation)
+    subjects = certification.subjects()
+    if out and len(subjects) > 1:
+        names = ", ".join(subject.name for subject in subjects)
         raise GradreachError(f"A file holds one proof. Choose with --module: {names}.")
-    for name, layer, batch, notes in found:
-        if radius is not None and batch is None:
-            raise GradreachError("--radius needs a target that feeds the module a float tensor.")
-        region = {"example": batch} if radius is None else {"around": batch, "radius": radius}
-        certificate = gradreach.certify(layer, lag=lag, input_range=input_range, **region)
-        parts.append(Titled(name or target, certificate, notes))
+    proofs = certification.prove(subjects)
     if out:
-        certificate.save(out)
+        proofs.parts[0].result.save(out)
         tell(f"wrote {out}")
-    output.deliver(Collection(tuple(parts)))
+    output.deliver(proofs)
 
 
 @app.command()
@@ -197,12 +193,12 @@ def verify(
 ) -> None:
     """Check a saved proof. Exit status 1 if it does not hold."""
     output = Output(json)
-    holds = gradreach.verify(file)
-    outcome = (
-        "Verified: the witness proves" if holds else "Not verified: the witness fails to prove"
-    )
-    output.deliver(holds, f"{outcome} the claim for the weights in the file.")
-    _exit(holds)
+    from gradreach.bounds.checker.files import proved_claim
+    from gradreach.report.verification import Verification
+
+    verification = Verification.of(proved_claim(file))
+    output.deliver(verification)
+    _exit(verification.verified)
 
 
 @app.command()

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from gradreach.capture.trace import Op, Trace, Value
+from gradreach.capture.trace import Op, Trace, Value, edges_of
 
 _COMPARISONS = {
     *("sub", "__rsub__", "mul", "matmul", "mm", "bmm", "einsum", "dot", "dist", "cdist"),
@@ -129,7 +129,10 @@ def _inside_function(trace: Trace, value: Value) -> bool:
 
 
 def harmless_cuts(trace: Trace) -> list[int]:
-    """Explicit stop-gradients on the way to the loss."""
+    """Explicit stop-gradients on the way to the loss, with only connected weights before them."""
+    graph = trace.graph
+    leaves = (edge for edge in graph.leaves.values() if graph.nodes[edge[0]].is_weight)
+    stranded = graph.downstream(edge for edge in leaves if edge[0] not in trace.reached)
     return [
         index
         for index, op in enumerate(trace.ops)
@@ -137,4 +140,5 @@ def harmless_cuts(trace: Trace) -> list[int]:
         and op.with_grad
         and op.outputs[0] in trace.lineage
         and trace.is_live(op.inputs[0])
+        and stranded.isdisjoint(index for index, _ in edges_of(op.inputs))
     ]

@@ -7,7 +7,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from gradreach.watching.outlets import as_list
 from gradreach.watching.records import Record
-from gradreach.watching.watcher import Watcher, watch
+from gradreach.watching.watch import watch
+from gradreach.watching.watcher import Watcher
 
 
 class WatchCallback(Callback):

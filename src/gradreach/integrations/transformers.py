@@ -4,7 +4,8 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from gradreach.watching.watcher import Watcher, watch
+from gradreach.watching.watch import watch
+from gradreach.watching.watcher import Watcher
 
 
 class WatchCallback(TrainerCallback):

@@ -29,7 +29,7 @@ def render(certificate: Certificate) -> RenderableType:
     table.add_row("largest gain", *map(outwards, shown.values()), power(c.log10_found))
     logs = *(np.ceil(100 * log) / 100 for log in shown.values()), c.log10_found
     table.add_row("log10", *(f"{log:z.2f}" for log in logs))
-    lines = [f"Found for {c.found_for}."]
+    lines = [f"`found` is the largest gain seen, for {c.found_for}."]
     if c.log10_lower > -math.inf:
         lines.append(f"Smallest gain, proved: {outwards(c.log10_lower, -1)}.")
     if c.rate is not None and c.rate < math.inf:

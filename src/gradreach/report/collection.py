@@ -8,7 +8,7 @@ from rich.console import RenderableType
 from rich.rule import Rule
 from rich.text import Text
 
-from gradreach.report.terminal import plain
+from gradreach.report.terminal import plain, render_notes
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +21,7 @@ class Titled:
 @dataclass(frozen=True, eq=False)
 class Collection:
     parts: tuple[Titled, ...]
+    notes: tuple[str, ...] = ()  # on what is missing from the parts
 
     def __rich_console__(self, *_: object) -> Iterator[RenderableType]:
         for index, part in enumerate(self.parts):
@@ -29,3 +30,4 @@ class Collection:
             yield Rule(plain(part.title, "bold"), align="left", style="dim")
             yield part.result
             yield from map(plain, part.notes)
+        yield render_notes(self.notes)

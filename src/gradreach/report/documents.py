@@ -15,6 +15,7 @@ from gradreach.flow.records import Flow
 from gradreach.plain import from_plain, to_plain
 from gradreach.repairs.records import Repair
 from gradreach.report.collection import Collection
+from gradreach.report.verification import Verification
 from gradreach.watching import log as logs
 from gradreach.watching.log import Log, read_log
 
@@ -64,8 +65,8 @@ def _document(result: object) -> Document:
 
 
 @_document.register
-def _(verified: bool) -> Document:
-    return {"kind": "verification", "verified": verified}
+def _(verification: Verification) -> Document:
+    return {"kind": "verification", **to_plain(verification)}
 
 
 @_document.register
@@ -127,4 +128,9 @@ def _(collection: Collection) -> Document:
         for part in collection.parts
     ]
     findings = [finding for result in results for finding in result.get("findings", ())]
-    return {"kind": "collection", "findings": findings, "results": results}
+    return {
+        "kind": "collection",
+        "findings": findings,
+        "results": results,
+        "notes": list(collection.notes),
+    }

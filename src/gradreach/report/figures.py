@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ GREY, INK = "#8a93a3", "#344054"
 WIDTH, HEIGHT = 4.4, 3.1
 _FONT = 9
 _COLUMNS = 400  # more points than this across a chart cannot be told apart
+_ROWS = 200
 _FEWEST_DECADES = 4
 _LONGEST_NAME = 20
 
@@ -59,7 +61,7 @@ def figure(charts: Sequence[Chart], *, titled: bool = True, width: float = WIDTH
         for label in (axes.xaxis.label, axes.yaxis.label):
             label.set(fontsize=_FONT, color=INK)
         if titled:
-            title = literal(chart.title.replace("`", ""), 48)
+            title = literal(re.sub("`(.*)`", lambda name: _shortened(name[1], 18), chart.title), 44)
             key = axes.get_legend()
             above = 6 + 13 * math.ceil(len(key.get_texts()) / 3 if key else 0)
             axes.set_title(
@@ -99,7 +101,7 @@ def curve(
     edge = axes.get_xaxis_transform()
     for where, mark, height, meaning in (
         (np.isneginf(logs), "v", 0.02, "exactly zero"),
-        (np.isposinf(logs), "^", 0.98, "infinite"),
+        (np.isposinf(logs), "^", 0.98, "not finite"),
         (np.isnan(logs), "x", 0.02, "no value"),
     ):
         if where.any():
@@ -158,12 +160,17 @@ def name_ticks(axis: Axis, names: Sequence[str], most: int) -> None:
 def heat_map(
     axes: Axes, logs: Array, names: Sequence[str], x: Array, label: str, scale: Array | None = None
 ) -> None:
-    """One row for each name, one column for each x. A pixel shows the largest value under it.
+    """One row for each name, one column for each x. Each cell shows its most unusual value.
 
     The colours span the values of `scale`, if given, so that two maps can be compared.
     """
-    tops, starts = (np.arange(0, size, math.ceil(size / _COLUMNS)) for size in logs.shape)
-    logs = np.fmax.reduceat(np.fmax.reduceat(logs, starts, axis=1), tops, axis=0)
+    tops = np.arange(0, len(logs), math.ceil(len(logs) / _ROWS))
+    starts = np.arange(0, len(x), math.ceil(len(x) / _COLUMNS))
+    least, most = (
+        end.reduceat(end.reduceat(logs, starts, axis=1), tops, axis=0) for end in (np.fmin, np.fmax)
+    )
+    usual = np.median(most[np.isfinite(most)]) if np.isfinite(most).any() else 0
+    logs = np.where(usual - least > most - usual, least, most)
     edges = np.append(x[starts], x[-1] + (x[-1] - x[-2] if len(x) > 1 else 1)) - 0.5
     rows = np.append(tops, len(names)) - 0.5
     scale = logs if scale is None else scale
@@ -201,6 +208,10 @@ def _extremes(logs: Array) -> Any:
 
 
 def literal(text: str, longest: int) -> str:
-    """Users' text as text, cut at the front, where names are most alike."""
-    short = text if len(text) <= longest else f"…{text[1 - longest :]}"
-    return printable(short).replace("$", r"\$")
+    """Users' text as text."""
+    return printable(_shortened(text, longest)).replace("$", r"\$")
+
+
+def _shortened(text: str, longest: int) -> str:
+    """Cut at the front, where names are most alike."""
+    return text if len(text) <= longest else f"…{text[1 - longest :]}"

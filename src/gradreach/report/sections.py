@@ -13,10 +13,10 @@ from gradreach.report import training
 from gradreach.report.charts import certificate_chart, flow_charts
 from gradreach.report.collection import Collection
 from gradreach.report.figures import Chart
-from gradreach.report.terminal import since, verdict
+from gradreach.report.terminal import flow_headline, since, verdict
 from gradreach.report.training_charts import log_charts
 from gradreach.watching.log import Log
-from gradreach.words import counted, power
+from gradreach.words import power
 
 _TABLE_ROWS = 2000
 
@@ -42,7 +42,7 @@ def sections(result: object) -> list[Section]:
 def _(flow: Flow) -> list[Section]:
     section = Section(
         "measure",
-        f"The gradient at {counted(len(flow.depth), 'module call')}",
+        flow_headline(flow),
         charts=flow_charts(flow),
         lists={"Notes": flow.notes},
         tables=_tables(flow),
@@ -120,7 +120,7 @@ def _(log: Log) -> list[Section]:
         figures = {
             "Steps watched": f"{len(log.records):,}",
             "Last step": f"{last.step:,}",
-            "Last loss": f"{last.loss:.4g}",
+            "Last loss": "not finite" if math.isinf(last.loss) else f"{last.loss:.4g}",
             "Last gradient norm": power(last.log10_norm),
         }
     section = Section(
@@ -145,7 +145,7 @@ def _(collection: Collection) -> list[Section]:
         )
         for part in collection.parts
         for section in sections(part.result)
-    ]
+    ] + [Section("left out", note, "risk") for note in collection.notes]
 
 
 def _rank(report: Report, when: str = "") -> list[str]:

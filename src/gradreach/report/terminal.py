@@ -1,8 +1,10 @@
 """A report for the terminal: the verdict, each finding, a log-scale chart, the notes."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from statistics import median_low
 from typing import TypeVar
@@ -46,6 +48,12 @@ def verdict(findings: Sequence[Finding]) -> str:
         return "No findings: the error reaches everything that has to learn."
     causes = ", ".join(f"{f.cause} in {named(f.where)}" for f in findings[:3])
     return f"{counted(len(findings), 'finding')}: {causes}{', …' * (len(findings) > 3)}"
+
+
+def flow_headline(flow: Flow) -> str:
+    steps = max((timeline.steps for timeline in flow.time.values()), default=0)
+    over = f", over {counted(steps, 'time step')}" * bool(steps)
+    return f"The gradient at {counted(len(flow.depth), 'module call')}{over}"
 
 
 def render(report: Report) -> RenderableType:
@@ -100,6 +108,7 @@ def render_flow(flow: Flow, first: Sequence[str] = ()) -> RenderableType:
     if len(sites := trunk_sites(flow)) > 1:
         rows = [(site.name, site.log10_norm) for site in spread(sites[::-1])]
         title = f"Gradient norm{which_call(sites)}, from the output back"
+        title += f" ({len(rows)} of {len(sites):,} layers)" * (len(sites) > len(rows))
         charts.append(section(Text(title, "bold"), Bars(rows)))
     for name in list(dict.fromkeys([*first, *flow.time]))[:_TIMELINES]:
         charts.append(_lag_chart(name, flow.time[name]))
@@ -107,20 +116,28 @@ def render_flow(flow: Flow, first: Sequence[str] = ()) -> RenderableType:
 
 
 def trunk_sites(flow: Flow) -> list[Site]:
-    """A model's layers or blocks: the shallowest level of its tree that has enough of them."""
-    sites = _one_pass(flow)
-    parents = {name for site in sites for name in ancestors(site.name)}
-    chosen: list[Site] = []
-    for level in range(max((site.name.count(".") for site in sites), default=-1) + 1):
-        chosen = [
-            site
-            for site in sites
-            if site.name.count(".") == level
-            or (site.name.count(".") < level and site.name not in parents)
-        ]
-        if len(chosen) >= _ROWS:
-            break
-    return chosen
+    """A model's blocks, or their parts if the blocks are few. A module with a stack is opened."""
+    sites = {site.name: site for site in _one_pass(flow)}
+    children: dict[str, dict[str, None]] = defaultdict(dict)
+    stacked: set[str] = set()
+    for name in sites:
+        for parent, child in pairwise([*ancestors(name), name]):
+            children[parent][child] = None
+            stacked.update(ancestors(child) if _is_numbered(child) else ())
+
+    def opened(parent: str) -> Iterator[str]:
+        for name in children[parent]:
+            is_block = name in sites and (_is_numbered(name) or name not in stacked)
+            yield from [name] if is_block else opened(name)
+
+    chosen = set(opened(""))
+    while len(chosen) < _ROWS and any(children[name] for name in chosen):
+        chosen = {part for name in chosen for part in list(opened(name)) or [name]}
+    return [site for name, site in sites.items() if name in chosen]
+
+
+def _is_numbered(name: str) -> bool:
+    return name.rpartition(".")[2].isdigit()
 
 
 def _one_pass(flow: Flow) -> list[Site]:

@@ -29,7 +29,7 @@ def log_charts(log: Log) -> list[Chart]:
     charts = [Chart("Gradient by step", caption, partial(_norm, steps, norms, log.findings))]
     if np.isfinite(losses).any():
         caption = "What backward was called on, summed over each step's batches."
-        charts.append(Chart("Loss by step", caption, partial(_loss, steps, losses)))
+        charts.append(Chart("Loss by step", caption, partial(_loss, steps, losses, log.findings)))
     for what, whose, names, logs in (
         ("layer", "each layer's output", log.layers, errors),
         ("parameter", "each parameter", log.parameters, grads),
@@ -47,21 +47,23 @@ def log_charts(log: Log) -> list[Chart]:
 
 def _norm(steps: Array, norms: Array, findings: Sequence[Finding], axes: Axes) -> None:
     curve(axes, norms, "", BLUE, steps, linewidth=1.2)
-    for finding in findings:
-        if finding.step is not None:
-            axes.axvline(
-                finding.step, color=RED, linewidth=1, linestyle="--", label="a finding begins"
-            )
+    _mark(findings, axes)
     figures.whole_numbers(axes.xaxis, _STEP)
     figures.log_scale(axes, "gradient norm")
 
 
-def _loss(steps: Array, losses: Array, axes: Axes) -> None:
+def _loss(steps: Array, losses: Array, findings: Sequence[Finding], axes: Axes) -> None:
     finite = losses[np.isfinite(losses)]
     spans_decades = finite.min() > 0 and finite.max() > 1e3 * finite.min()
     curve(axes, np.log10(losses) if spans_decades else losses, "", INK, steps, linewidth=1.2)
+    _mark(findings, axes)
     figures.whole_numbers(axes.xaxis, _STEP)
     (figures.log_scale if spans_decades else figures.linear_scale)(axes, "loss")
+
+
+def _mark(findings: Sequence[Finding], axes: Axes) -> None:
+    for step in {finding.step for finding in findings if finding.step is not None}:
+        axes.axvline(step, color=RED, linewidth=1, linestyle="--", label="a finding begins")
 
 
 def _reach(records: Sequence[Record], axes: Axes) -> None:

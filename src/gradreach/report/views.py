@@ -11,11 +11,10 @@ from gradreach.flow.records import Flow
 from gradreach.repairs.records import Repair
 from gradreach.report import certificate, repair, terminal, training
 from gradreach.watching.log import Log
-from gradreach.words import counted
 
 
 def _flow(flow: Flow) -> RenderableType:
-    title = terminal.plain(f"The gradient at {counted(len(flow.depth), 'module call')}", "bold")
+    title = terminal.plain(terminal.flow_headline(flow), "bold")
     return Group(title, terminal.render_flow(flow), terminal.render_notes(flow.notes))
 
 

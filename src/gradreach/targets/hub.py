@@ -43,6 +43,10 @@ def pretrained(name: str) -> tuple[nn.Module, dict[str, Tensor]]:
             )
         raise GradreachError(f"Cannot load hf:{name}: {why}") from None
     _keep_every_layer(model)
+    if type(model).__name__.endswith("ForSequenceClassification"):
+        # A decoder's head looks for each sample's end, and refuses a batch if it knows no padding.
+        text = model.config.get_text_config()
+        text.pad_token_id = -1 if getattr(text, "pad_token_id", None) is None else text.pad_token_id
     np.random.seed(0)  # noqa: NPY002 (speech models draw their masks from it)
     tokenizer = _optional(transformers.AutoTokenizer, name)
     extractor = _optional(transformers.AutoFeatureExtractor, name)

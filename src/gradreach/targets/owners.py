@@ -35,6 +35,14 @@ def model_of(parameters: Iterable[Tensor], called: Iterable[nn.Module] = ()) -> 
     return model
 
 
+def names_of(parameters: list[Tensor]) -> list[str]:
+    """The script's names for the modules that hold these parameters."""
+    model = model_of(parameters)
+    if type(model) is nn.Module:
+        return [name for name, _ in model.named_children()] or ["parameters"]
+    return [_variable(model) or type(model).__name__]
+
+
 def _contents_of_all_modules(wanted: set[int]) -> dict[nn.Module, set[int]]:
     """A module does not know its parent, and one that is never called shows up nowhere else."""
     modules = [thing for thing in gc.get_objects() if issubclass(type(thing), nn.Module)]

@@ -15,7 +15,7 @@ from gradreach.errors import GradreachError
 from gradreach.targets.owners import model_of
 from gradreach.targets.scripts import Script
 from gradreach.watching.log import VERSION, Log, read_log
-from gradreach.watching.watcher import watch
+from gradreach.watching.watch import watch
 from gradreach.words import counted
 
 

@@ -50,12 +50,17 @@ def verify(path: str | PathLike[str]) -> bool:
 
     A file that was changed gives False. One that is no certificate raises `GradreachError`.
     """
+    return proved_claim(path) is not None
+
+
+def proved_claim(path: str | PathLike[str]) -> tuple[Problem, Claim] | None:
+    """What the file states, if its witness proves that."""
     with torch.inference_mode(False):
         tensors, metadata = _load(path)
     if any(tensor.dtype != torch.float64 for tensor in tensors.values()):
-        return False
+        return None
     if metadata.get("sha256") != digest(tensors, metadata):
-        return False
+        return None
     try:
         problem = _problem(json.loads(metadata["model"]), tensors)
         require_valid(problem)
@@ -64,9 +69,9 @@ def verify(path: str | PathLike[str]) -> bool:
             stated["log10_upper"].numpy(), float(stated["log10_lower"]), float(stated["log10_rate"])
         )
         answers = {key: answer.flatten() for key, answer in _under("witness.", tensors).items()}
-        return claim.follows_from(problem.prove(Record(answers)))
+        return (problem, claim) if claim.follows_from(problem.prove(Record(answers))) else None
     except MALFORMED:
-        return False  # what it holds is no model, so nothing is proved
+        return None  # what it holds is no model, so nothing is proved
 
 
 def _load(path: str | PathLike[str]) -> tuple[dict[str, Tensor], dict[str, str]]:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import reduce
 from operator import add
 from traceback import walk_stack
 from typing import Any, NoReturn
@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
 from gradreach.capture import step
@@ -20,6 +21,7 @@ from gradreach.capture.nests import tensors_in
 from gradreach.capture.patches import after_each, replaced
 from gradreach.capture.scripts.passes import PassRecorder
 from gradreach.capture.wrappers import is_wrapper, parameters_of
+from gradreach.errors import GradreachError
 
 # A loss may be made of a pass from before this many other backward passes. In a GAN it is two.
 _LEAD = 4
@@ -34,6 +36,8 @@ class Request:
     optimizers: list[Optimizer]
     scale: float  # that of a GradScaler, by which the loss was multiplied
     skipped: int  # the backward passes that ran before this one
+    idle: list[Optimizer]  # those that have taken steps after such passes, and all with no gradient
+    retains_graph: bool
 
 
 @contextmanager
@@ -47,11 +51,14 @@ def until_backward(stop: Callable[[Request], NoReturn], skip: int = 0) -> Iterat
             replaced(DataLoader, "__iter__", follower.load_data),
             replaced(_BaseDataLoaderIter, "__next__", follower.load_data),
             replaced(torch.autograd, "backward", follower.backward),
+            replaced(torch.multiprocessing, "start_processes", _start_here),
+            replaced(sys.modules["torch.multiprocessing.spawn"], "start_processes", _start_here),
             replaced(Tensor, "backward", follower.tensor_backward),
             after_each(Optimizer, "add_param_group", follower.meet_optimizer),
             after_each(torch.amp.GradScaler, "scale", follower.meet_scaler),
         ):
             patches.enter_context(patch)
+        patches.callback(register_optimizer_step_post_hook(follower.meet_step).remove)
         patches.callback(follower.pause)
         yield
 
@@ -68,6 +75,7 @@ class _Follower:
         self.recorder = PassRecorder()
         self.recording: ExitStack | None = None
         self.optimizers: WeakKeyDictionary[Optimizer, None] = WeakKeyDictionary()
+        self.was_fed: WeakKeyDictionary[Optimizer, bool] = WeakKeyDictionary()
         self.scaler: torch.amp.GradScaler | None = None
         self.evaluations: set[Hashable] = set()  # places whose passes are not for training
         self.busy = False  # inside a module's call or a data loader
@@ -85,6 +93,10 @@ class _Follower:
         self.optimizers[optimizer] = None
         if not self.busy:
             self.forget()  # what ran before was set-up
+
+    def meet_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if self.skipped and not self.was_fed.get(optimizer):
+            self.was_fed[optimizer] = any(p.grad is not None for p in parameters_of(optimizer))
 
     def meet_scaler(self, scaler: torch.amp.GradScaler) -> None:
         self.scaler = scaler
@@ -117,7 +129,7 @@ class _Follower:
     def tensor_backward(
         self, original: Any, loss: Tensor, gradient: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
-        return self.backward(partial(original, **kwargs), loss, gradient, *args)
+        return self.backward(original, loss, gradient, *args, **kwargs)
 
     def backward(
         self, original: Any, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any
@@ -140,7 +152,12 @@ class _Follower:
         loss = reduce(add, (root if s is None else (root * s).sum() for root, s in pairs))
         self.leave()
         scale = self.scaler.get_scale() if self.scaler else 1.0
-        return self.stop(Request(self.recorder, loss, list(self.optimizers), scale, self.skipped))
+        idle = [optimizer for optimizer, was_fed in self.was_fed.items() if not was_fed]
+        retains = bool(args[0] if args else kwargs.get("retain_graph"))
+        optimizers = list(self.optimizers)
+        return self.stop(
+            Request(self.recorder, loss, optimizers, scale, self.skipped, idle, retains)
+        )
 
     @contextmanager
     def _busy(self) -> Iterator[None]:
@@ -176,6 +193,18 @@ class _Follower:
             self.evaluations.add(place)
         if came_round or len(abandoned) == len(passes):
             self.forget()
+
+
+def _start_here(
+    _: Any, fn: Callable[..., Any], args: Any = (), nprocs: int = 1, *more: Any, **options: Any
+) -> None:
+    """A child process would train to the end unseen, so a single worker runs in this one."""
+    if nprocs != 1:
+        raise GradreachError(
+            f"The script trains in {nprocs} processes, which `run` cannot follow. "
+            "Give it the arguments that select one device."
+        )
+    fn(0, *args)
 
 
 def _is_checking() -> bool:

@@ -21,6 +21,7 @@ from gradreach.capture.sweeping.factors import Errors, Factors, apply_hook, conf
 from gradreach.capture.sweeping.terms import Term
 from gradreach.capture.trace import Trace, Window
 from gradreach.chain.scaled import Scaled, shift
+from gradreach.errors import BackwardError
 from gradreach.recurrent.run import Backward, Run
 from gradreach.words import line, named
 
@@ -157,8 +158,11 @@ class _Pass:
             if node.live and node.kind != "NotImplemented":
                 op = self.trace.op_of(index)
                 place = f"{named(self.trace.where(node.op))}{line(op.source)}"
-                error.add_note(f"The backward pass fails at `{op.name}` in {place}.")
-                raise
+                failure = f"The backward pass fails at `{op.name}` in {place}"
+                if node.is_custom:  # the user's own code, whose traceback is wanted
+                    error.add_note(f"{failure}.")
+                    raise
+                raise BackwardError(f"{failure}: {str(error).partition(' Hint:')[0]}") from error
             # PyTorch has no derivative here, or the user's own pass would never ask for it.
             doubt = UNSEEN
         for position, target in enumerate(node.targets):
