@@ -22,6 +22,7 @@ from gradreach.layers.cell_ranges import Recurrence, stack_stages
 from gradreach.layers.intervals import Interval
 from gradreach.layers.network import Network
 from gradreach.layers.stages import fused
+from gradreach.progress import progress
 
 SLOPES, REAL = "admissible slopes", "a real input"
 # Steps of a sequence that is made up to find a gated cell's Jacobian.
@@ -33,7 +34,8 @@ def certificate_of(
 ) -> Certificate:
     """`probe` is the same network at a definite input size, if the problem leaves that open."""
     require_valid(problem)
-    proved = problem.prove(search)
+    with progress("Proof", _stages_along_inputs(problem)) as search.advance:
+        proved = problem.prove(search)
     claim, model = Claim.of(proved), problem.model
     if isinstance(model, Network):
         largest, found_for = _found_in_network(probe or model, problem.inputs)
@@ -60,6 +62,14 @@ def certificate_of(
         log10_classical=None if classical is None else float(classical[-1]),
         log10_classical_by_lag=classical,
     )
+
+
+def _stages_along_inputs(problem: Problem) -> int:
+    if problem.inputs is None:
+        return 0
+    if isinstance(problem.model, Network):
+        return len(problem.inputs.low) * (len(problem.model.nodes) - 1)
+    return problem.inputs.low.shape[:-1].numel() * sum(map(len, problem.model.directions))
 
 
 def _classical(model: Recurrence) -> Array | None:

@@ -1,9 +1,10 @@
-"""Changing what PyTorch does, for the length of a block."""
+"""Changing what PyTorch and Python do, for the length of a block."""
 
+import gc
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
@@ -39,3 +40,15 @@ def eagerly() -> AbstractContextManager[Any]:
     """Compiled code runs as it was written. Nothing is compiled before Dynamo's slow import."""
     is_loaded = "torch._dynamo" in sys.modules
     return torch.compiler.set_stance("force_eager") if is_loaded else nullcontext()
+
+
+@contextmanager
+def uncollected() -> Iterator[None]:
+    """Pause the cycle collector: a pass makes no cycles, but many objects that it would rescan."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

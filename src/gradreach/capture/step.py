@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from gradreach.capture.nests import map_tensors, tensors_in, without_history
+from gradreach.capture.patches import uncollected
 from gradreach.capture.recording.recorder import Recorder
 from gradreach.capture.state import Journal, preserved
 from gradreach.capture.trace import Trace
@@ -52,7 +53,7 @@ def traced(
         # Autocast's cache of cast weights may hold copies that have no graph.
         torch.clear_autocast_cache()
         try:
-            with recorder.recording(), within or nullcontext():
+            with uncollected(), recorder.recording(), within or nullcontext():
                 scalar = _as_scalar(_step(model, inputs, loss))
             yield recorder.finish(model, scalar)
         finally:

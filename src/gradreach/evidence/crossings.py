@@ -7,6 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 
 from gradreach.capture.graph import Edge
 from gradreach.capture.sweeping.backward import Sweep, sweep
+from gradreach.capture.sweeping.native import arrival
 from gradreach.capture.trace import Entry, Trace, Value, edges_of
 from gradreach.chain.scaled import Scaled, log10_hypot
 from gradreach.evidence.kinds import BATCH_NORMS
@@ -52,13 +54,15 @@ class Probe:
         """log10 of the share of the error that strays; NaN if none arrives at all."""
         assert value.edge
         seed = random_error(self.trace, value.edge, axis, self.chosen)
-        seeds = {value.edge: Scaled(seed if only is None else seed * only)}
-        arrived = sweep(
-            self.trace, seeds, keep=[self.entry], absorb=self.absorb, bypass=self.bypass
-        )
-        if self.entry not in arrived.kept:
+        seed = seed if only is None else seed * only
+        if self.absorb or self.bypass:
+            detours: Any = {"keep": [self.entry], "absorb": self.absorb, "bypass": self.bypass}
+            arrived = sweep(self.trace, {value.edge: Scaled(seed)}, **detours).kept.get(self.entry)
+        else:
+            arrived = arrival(self.trace, value.edge, self.entry, seed)
+        if arrived is None:
             return math.nan
-        norms = arrived.kept[self.entry].log10_norm((self.entry_axis,))
+        norms = arrived.log10_norm((self.entry_axis,))
         return float(log10_hypot(norms[self.forbidden], 0)) - float(log10_hypot(norms, 0))
 
     def first_mixer(self, mixed: Value) -> int:

@@ -17,6 +17,8 @@ from gradreach.layers.stages import Stage
 PERIOD = 128
 # Multiplications spent on the power iteration at one input.
 POWER_WORK = 10**9
+# A large state is followed in this many directions.
+_DIRECTIONS = 16
 # The cells whose gain has a gradient to climb, by their names in `cell_step`, and the most moves.
 SMOOTH, CLIMBS = {"tanh": "rnn_tanh", "gru": "gru", "lstm": "lstm"}, 3
 
@@ -87,7 +89,7 @@ def _climbed(cells: tuple[CellWeights, ...], box: Interval, lag: int) -> float:
     best = _norm(product)
     smooth = cells[0].kind in SMOOTH and bool((box.radius > 1e-9).any())
     for _ in range(CLIMBS if smooth and best > -math.inf else 0):
-        error = torch.linalg.svd(product[0]).U[:, 0]
+        error = torch.linalg.svd(product[0], full_matrices=False).U[:, 0]
         sequence = torch.where(_ascent(cells, sequence, lag, error) > 0, box.high, box.low)
         product = _along(cells, sequence, lag)
         gain, best = _norm(product) - best, max(best, _norm(product))
@@ -116,8 +118,9 @@ def _ascent(cells: tuple[CellWeights, ...], sequence: Tensor, lag: int, error: T
 
 
 def _along(cells: tuple[CellWeights, ...], sequence: Tensor, lag: int) -> Product:
+    """The Jacobian over the last `lag` steps, on the directions that it stretches most."""
     states = [Interval.full(cell.size, 0, 0) for cell in cells]
-    product = _identity(cells[0].size * len(cells))
+    stages: list[Stage] = []
     for step, values in enumerate(sequence):
         x, slopes = Interval.point(values), []
         for k, cell in enumerate(cells):
@@ -126,11 +129,24 @@ def _along(cells: tuple[CellWeights, ...], sequence: Tensor, lag: int) -> Produc
                 slopes.append(cell.slopes(nets, states[k]))
             states[k] = Interval.point(cell.step(nets, states[k]).centre)
             x = states[k][: cell.units]
-        if slopes:
-            stages = stack_stages(cells, slopes)
-            # At a kink both slopes occur; the lower one is the one that autograd takes.
-            product = _through(stages, [stage.slope.low for stage in stages], product)
-    return product
+        stages += stack_stages(cells, slopes) if slopes else []
+    # At a kink both slopes occur; the lower one is the one that autograd takes.
+    lows = [stage.slope.low for stage in stages]
+    return _through(stages, lows, _leading(stages, lows))
+
+
+def _leading(stages: list[Stage], slopes: list[Tensor]) -> Product:
+    """Orthonormal columns that hold the direction of most gain, by subspace iteration."""
+    if stages[0].inputs <= 8 * _DIRECTIONS:
+        return _identity(stages[0].inputs)
+    columns = random(stages[0].inputs, _DIRECTIONS)
+    for _ in range(2):
+        columns = _through(stages, slopes, (columns, 0.0))[0]
+        for stage, slope in zip(reversed(stages), reversed(slopes), strict=True):
+            pulled = stage.read_transposed(slope[:, None] * stage.write_transposed(columns))
+            columns = _rescaled(pulled, 0.0)[0]
+        columns = torch.linalg.qr(columns).Q
+    return columns, 0.0
 
 
 def at_inputs(network: Network, samples: Iterable[Tensor]) -> float:

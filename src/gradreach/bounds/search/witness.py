@@ -2,12 +2,13 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from gradreach.bounds.search.rate import invariant_ellipsoid
+from gradreach.bounds.search.rate import RING, invariant_ellipsoid
 from gradreach.bounds.search.sweeps import SMALL, Sweeps, floored, lengths
 from gradreach.layers.stages import Choose, Stage, Trial
 
@@ -29,12 +30,17 @@ class Search:
         self._budget = budget
         self._answers: dict[str, list[Tensor]] = defaultdict(list)
         self._rates_suffice = True
+        self.advance: Callable[[int], None] = lambda _: None  # hears of each stage along an input
 
     def answers(self) -> dict[str, Tensor]:
         return {key: torch.cat(parts) for key, parts in self._answers.items()}
 
     def for_reach(self, key: str) -> Choose:
-        return self._recorded(key, least_trace)
+        def choose(stage: Stage, y: Tensor, exponent: int) -> Tensor:
+            self.advance(1)
+            return least_trace(stage, y, exponent)
+
+        return self._recorded(key, choose)
 
     def for_swing(self, key: str, stages: list[Stage]) -> Choose | None:
         doubts = [_doubt(stage) for stage in stages]
@@ -66,6 +72,8 @@ class Search:
             if affordable * period < min(len(stages), 64 if suffices else 4 * period):
                 return _stopping(0)
             stages = stages[: affordable * period]
+            if _is_hopeless(stages[:period]):
+                return self._recorded(key, _stopping(len(stages)))
         return self._recorded(key, _best_choice(stages, trial, sweeps, known))
 
     def for_lower(self, key: str, z: Tensor, spread: Tensor, y: Tensor) -> Tensor | None:
@@ -153,6 +161,13 @@ def _with_swings(stages: list[Stage]) -> Choose:
         return torch.cat([t.log2() + 2 * exponent, eta.log2()[None]])
 
     return choose
+
+
+def _is_hopeless(step: list[Stage]) -> bool:
+    """Whether a large cell's bound must grow by over √2 a step, so that no search is worth it."""
+    if step[0].plain or step[0].inputs <= 64:
+        return False
+    return Sweeps(step * RING, columns=4, ring=True).run(6) > RING / 2
 
 
 def _doubt(stage: Stage) -> float:

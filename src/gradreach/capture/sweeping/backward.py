@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from gradreach.capture.graph import Edge, Node
+from gradreach.capture.patches import uncollected
 from gradreach.capture.sweeping import terms as sums
 from gradreach.capture.sweeping.factors import Errors, Factors, apply_hook, conform
 from gradreach.capture.sweeping.terms import Term
@@ -256,7 +257,7 @@ class _Host(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> None:
-        with torch._C._DisableAutocast():
+        with torch._C._DisableAutocast(), uncollected():
             ctx.work()
         raise _DoneError
 

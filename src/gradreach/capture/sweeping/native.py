@@ -1,10 +1,18 @@
 """Autograd's own backward pass between two edges. It is quick, but carries no exponent."""
 
+from contextlib import suppress
+
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from gradreach.capture.graph import Edge, Graph
+from gradreach.capture.sweeping.backward import sweep
+from gradreach.capture.trace import Trace
+from gradreach.chain.scaled import Scaled
+
+# An error that ends within this many powers of ten of 1 needed no exponent.
+_DECADES = 20
 
 
 def is_native(graph: Graph, last: Edge, first: Edge) -> bool:
@@ -18,4 +26,16 @@ def is_native(graph: Graph, last: Edge, first: Edge) -> bool:
 def pull(graph: Graph, last: Edge, first: Edge, error: Tensor) -> Tensor:
     start, end = (GradientEdge(graph.nodes[index].raw, slot) for index, slot in (last, first))
     error = error.to(graph.slot(last).dtype)
-    return torch.autograd.grad([start], [end], [error], retain_graph=True)[0]
+    with torch.autograd.set_detect_anomaly(False), torch._C._DisableAutocast():
+        return torch.autograd.grad([start], [end], [error], retain_graph=True)[0]
+
+
+def arrival(trace: Trace, last: Edge, first: Edge, error: Tensor) -> Scaled | None:
+    """What reaches `first` of an error at `last`, right in its larger entries. None if no path."""
+    if is_native(trace.graph, last, first):
+        # The sweep knows what to do where there is no derivative, or no path.
+        with suppress(RuntimeError):
+            arrived = Scaled(pull(trace.graph, last, first, error).to_dense())
+            if abs(arrived.log10_norm()) < _DECADES:
+                return arrived
+    return sweep(trace, {last: Scaled(error)}, absorb=[first]).kept.get(first)
