@@ -215,3 +215,16 @@ def test_confident_softmax_and_gate(gate):
 def test_calls_under_vmap_are_noted():
     model = Wired(lambda m, x: torch.vmap(m.a)(x), **linears("a"))
     assert "`a` under torch.vmap" in measure(model, torch.randn(4, 6)).notes[0]
+
+
+def test_a_branch_that_is_pinned_beside_a_live_one_keeps_its_size():
+    class Joined(nn.ModuleList):
+        def forward(self, x):
+            return torch.cat([branch(x) for branch in self], 1).tanh()
+
+    model, x = Joined([nn.Linear(1, 50), nn.Linear(1, 1)]), torch.zeros(1, 1)
+    with torch.no_grad():
+        model[0].bias.copy_(torch.arange(50))
+        model[1].bias.fill_(200)
+    pinned = measure(model, x, torch.sum).depth[1]
+    assert pinned.log10_norm == pytest.approx(math.log10(4) - 400 / math.log(10), abs=1e-3)

@@ -66,7 +66,8 @@ def test_shares_of_a_plain_layer():
     layer.weight_hh_l0.copy_(0.5 * torch.eye(3))
     layer.bias_ih_l0.fill_(1 - math.tanh(1) / 2)
     run = record(layer, torch.zeros(30, 2, 1), [torch.full((1, 2, 3), math.tanh(1))])
-    shares = run.shares([None, Scaled(torch.ones(1, 2, 3))], 20)
+    errors = [None, Scaled(torch.ones(1, 2, 3))]
+    shares = run.shares(errors, run.lags(errors).log10_by_lag, 20)
     slope = math.log10(1 - math.tanh(1) ** 2)
     assert shares == pytest.approx({"weights": math.log10(0.5), "tanh slopes": slope}, abs=1e-5)
     assert run.pinned() == 0 and run.time_constants() is None
@@ -78,7 +79,8 @@ def test_shares_time_constants_and_pinned_gates_of_a_gru():
         weight.zero_()
     layer.bias_ih_l0.copy_(torch.tensor([9, 0, -1, 2, 0, 0]))
     run, keep = record(layer, torch.zeros(30, 2, 1)), torch.tensor([-1.0, 2]).sigmoid()
-    shares = run.shares([None, Scaled(torch.ones(1, 2, 2))], 20)
+    errors = [None, Scaled(torch.ones(1, 2, 2))]
+    shares = run.shares(errors, run.lags(errors).log10_by_lag, 20)
     gate = math.log10((keep**40).mean()) / 40
     assert shares == pytest.approx({"update gate": gate, "weights": 0}, abs=1e-5)
     np.testing.assert_allclose(run.time_constants(), -1 / keep.log(), rtol=1e-5)

@@ -44,7 +44,8 @@ def explain(evidence: Evidence, drift: Drift) -> Account:
     rate = drift.log10 / drift.lag
     run = trace.graph.run_at(loop.runs[-1]) if loop and loop.runs else None
     if loop and run and len(loop.runs) == 1:
-        factor = run.shares(evidence.total.runs[loop.runs[0]][0], drift.lag)
+        errors, _ = evidence.total.runs[loop.runs[0]]
+        factor = run.shares(errors, track.timeline.log10_by_lag, drift.lag)
         where, source = loop.name, loop.calls[0].source
     else:
         hops = _longest_path(evidence, track)

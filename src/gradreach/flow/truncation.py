@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from gradreach.capture.patches import uncollected
 from gradreach.capture.step import Loss, traced
 from gradreach.capture.sweeping.backward import loss_seed, sweep
 from gradreach.capture.trace import Trace
@@ -54,6 +55,7 @@ def truncation(
     with (
         traced(model, inputs, loss) as trace,
         torch.no_grad(),
+        uncollected(),
         torch.autocast(trace.roots[0].device.type, enabled=False),
     ):
         lost, full = _measure(trace)

@@ -76,12 +76,12 @@ class Run:
         each = [log10_hypot(rows[d :: self.directions], 0) for d in range(self.directions)]
         return Lags(by_lag(np.hstack(each), last.ravel()), int(direct.argmax(1).max()))
 
-    def shares(self, errors: Errors, lag: int) -> dict[str, float]:
+    def shares(self, errors: Errors, curve: Array, lag: int) -> dict[str, float]:
         """Split the measured log10 factor per step, over the first `lag` lags, by its sources.
 
-        The lag is cut to the last one at which any error is left. Empty if there is none.
+        `curve` is `lags(errors).log10_by_lag`. The lag is cut to the last one at which any error is
+        left. Empty if there is none.
         """
-        curve = self.lags(errors).log10_by_lag
         lag = last_with_error(curve, lag)
         if not lag:
             return {}

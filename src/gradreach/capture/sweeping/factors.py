@@ -18,6 +18,7 @@ Errors = list[list[Term]]
 Sent = tuple[int, Term]
 
 _SOFTMAXES = ("Softmax", "SafeSoftmax", "LogSoftmax")
+_JOINS = ("Cat", "Stack")
 _HALF_NORM_BITS = 6  # the norm that suits float16's narrow range
 
 
@@ -37,12 +38,14 @@ class Factors:
                 _at_true_scale(terms, slot.dtype)
                 for terms, slot in zip(errors, node.slots, strict=True)
             ]
+        # Each part of a joined tensor may be far fainter than the others.
+        whole = wanted if node.kind in _JOINS and not any(whole) else whole
         complete = any(whole)
         if node.squash:
             if node.live:
                 node.saved("result")  # raises, as autograd would, if it was overwritten in place
             for term in errors[0] if complete else narrowed(errors[0], False):
-                yield 0, _through_slopes(term, *node.squash)
+                yield 0, _through_slopes(term, *node.squash, self._follows_join(node))
             return
         if complete and len(errors) == 1 and not node.is_custom:
             left = []
@@ -58,6 +61,17 @@ class Factors:
             errors = [left]
         for group in _groups(errors, complete):
             yield from self._call_in_range(node, group, wanted)
+
+    def _follows_join(self, node: Node) -> bool:
+        """Whether the node's input was put together from parts, with no layer since."""
+        for _ in range(4):
+            targets = [target for target in node.targets if target]
+            if len(targets) != 1 or node.takes_weight:
+                break
+            node = self.graph.nodes[targets[0][0]]
+            if node.kind in _JOINS:
+                return True
+        return False
 
     def _fits(self, node: Node, position: int, term: Term) -> bool:
         """Whether a result needs no summing or casting to suit its target."""
@@ -266,15 +280,15 @@ def _at_true_scale(terms: list[Term], dtype: torch.dtype) -> list[Term]:
     return [Term(Scaled(total(terms).value), size)]
 
 
-def _through_slopes(term: Term, activation: Activation, net: Tensor) -> Term:
+def _through_slopes(term: Term, activation: Activation, net: Tensor, is_joined: bool) -> Term:
     """δ·f′(net), with the slope taken from the pre-activation and not from the rounded output."""
     error, exponent = term.scaled.mantissa, term.scaled.exponent
     if isinstance(exponent, int):
         error, slope = error.contiguous(), activation.slope(net.contiguous())
         result = error * slope
-        # A tiny slope is lost in the product only if it is all that a row has.
+        # A tiny slope is lost in the product only if it is all that a row or a joined part has.
         mild = not slope.numel() or float(slope.min()) > 1e-8
-        if mild or not bool((row_norms(result) < 1e-8 * row_norms(error)).any()):
+        if mild or not (is_joined or (row_norms(result) < 1e-8 * row_norms(error)).any()):
             return settle(result, exponent)
     bits = activation.log_slope(net.double()) / math.log(2)
     whole = bits.nan_to_num(0, 0, 0).clamp(min=-1e15).floor()
