@@ -31,7 +31,7 @@ def format_name(dtype: object) -> str:
 
 def printable(text: str) -> str:
     """Users' text as text: no control character can reach a terminal or a page."""
-    return "".join(c if c.isprintable() else "?" for c in text)
+    return "".join(c if c.isprintable() else " " if c.isspace() else "?" for c in text)
 
 
 def line(source: tuple[str, int] | None) -> str:

@@ -189,3 +189,30 @@ def test_the_model_is_left_as_it_was(context):
     assert all(
         a is b and a.grad is None for a, b in zip(parameters, model.parameters(), strict=True)
     )
+
+
+MATRIX = torch.linspace(-1, 2, 16).view(4, 4).double().square()
+LINEAR_MAPS = {
+    "permute": lambda x: x.permute(0, 2, 1),
+    "T": lambda x: x[0].T[None],
+    "flip": lambda x: x.flip(2) + 2 * x.flip([1, -1]),
+    "unflatten": lambda x: x.unflatten(2, (2, 2))[..., 1],
+    "squeeze": lambda x: x[:, :1].squeeze(1) - x.unsqueeze(1).squeeze()[None, 2],
+    "unbind": lambda x: torch.stack(x.unbind(1)[::-1], 2),
+    "split": lambda x: torch.cat(x.split([1, 3], 2)[::-1], 2),
+    "interpolate": lambda x: nn.functional.interpolate(x, scale_factor=2),
+    "arithmetic": lambda x: (1 - x.double().to(torch.float64)) / 3 + -x.flip(1),
+    "products": lambda x: x @ MATRIX + (MATRIX[:3, :3] @ x) + (x @ MATRIX[0])[..., None],
+    "addmm": lambda x: torch.addmm(MATRIX[0], x[:, 0], MATRIX) + torch.zeros_like(x[:, 0]),
+}
+
+
+@pytest.mark.parametrize("name", LINEAR_MAPS)
+def test_a_linear_map_gets_its_exact_norm(name):
+    # Unequal weights on both sides make any entry that is read from the wrong place show.
+    move, x = LINEAR_MAPS[name], torch.zeros(1, 3, 4, dtype=torch.float64)
+    scales, head = torch.randn(3, 4).double(), L(move(x).numel(), 5).double()
+    model = Lambda(lambda x, head: head(move(x * scales).flatten(1)), head)
+    jacobian = torch.autograd.functional.jacobian(model, x).view(5, 12)
+    truth = math.log10(torch.linalg.matrix_norm(jacobian, 2))
+    assert truth <= upper(model, example=x) < truth + 1e-5

@@ -6,7 +6,7 @@ import torch
 from bounds.oracles import STYLES, climb, state_gain, styled
 from torch import nn
 
-from gradreach import certify, scaling_factors, verify, weak_bound
+from gradreach import certify, gain, scaling_factors, verify, weak_bound
 from gradreach.bounds.certificate import outwards
 from gradreach.bounds.certify import quick_certificate
 from gradreach.bounds.reading.weighted import stacks_of
@@ -214,3 +214,11 @@ def test_no_corner_beats_the_nearly_tight_bound_of_a_single_unit(kind):
         corners = torch.cartesian_prod(*[torch.tensor([-0.01, 0.01]).double()] * 4)
         best = max(state_gain(layer, x + corner.view(4, 1, 1), 2) for corner in corners)
         assert best - 1e-9 <= bound < best + 0.15
+
+
+def test_a_large_gated_layer_is_quickly_bounded_and_its_gain_found():
+    layer, x = nn.LSTM(3, 80).double(), torch.randn(12, 1, 3).double()
+    certificate = certify(layer, lag=12, around=x)
+    assert certificate.log10_found == pytest.approx(gain(layer, x)[0, -1], abs=0.01)
+    everywhere = certify(nn.GRU(3, 80), lag=12)
+    assert everywhere.log10_found < 0 < everywhere.log10_upper < everywhere.log10_norm_product

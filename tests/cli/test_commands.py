@@ -78,6 +78,7 @@ def test_certify_a_weights_file_and_verify_the_proof(command, tmp_path):
     verified = command("verify proof --json").json
     assert (verified["verified"], verified["lag"]) == (True, 5)
     assert verified["log10_upper"] == first["log10_upper"]
+    assert "over 5 steps is at most" in " ".join(command("verify proof").out.split())
     saved = (tmp_path / "last.ckpt").read_bytes()
     assert command("certify last.ckpt --html last.ckpt").refused("no page")
     assert (tmp_path / "last.ckpt").read_bytes() == saved
@@ -103,3 +104,30 @@ def test_a_saved_report_opens_again(command, write):
     assert " \n" not in checked.out
     assert command("report net.py").refused("neither a saved report nor a log")
     assert command("report missing.jsonl").refused("no such file")
+
+
+def test_each_command_writes_its_page(command, write, tmp_path):
+    write("net.py", TIED)
+    write("recall.py", RECALL)
+    layers = nn.ModuleDict({"plain": nn.RNN(2, 4), "projected": nn.LSTM(2, 4, proj_size=2)})
+    torch.save(layers.state_dict(), tmp_path / "last.pt")
+    train = """
+        import torch, recall
+        model, x = recall.build()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for scale in (1, 1, float("nan")):
+            model(scale * x).sum().backward()
+            optimizer.step()
+    """
+    write("train.py", train)
+    for line, words in [
+        ("check net.py", "contracting"),
+        ("repair net.py", "before the repair"),
+        ("certify last.pt --lag 5", "proj_size"),
+        ("run --watch --log run.jsonl train.py", "Reach by step"),
+        ("report run.jsonl", "not finite"),
+    ]:
+        name, rest = line.split(" ", 1)
+        outcome = command(f"{name} --html page.html {rest}")
+        assert outcome.status < 2 and "wrote" in outcome.err, outcome.err
+        assert words in (tmp_path / "page.html").read_text("utf-8")

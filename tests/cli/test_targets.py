@@ -140,6 +140,7 @@ CHECKPOINTS = {
     "GPT2LMHeadModel": ({"vocab_size": 50, "n_embd": 16, "n_layer": 2, "n_head": 2}, "labels"),
     "BertForMaskedLM": (TEXT, "labels"),
     "BertForSequenceClassification": (TEXT, "labels"),
+    "LlamaForSequenceClassification": (TEXT, "labels"),
     "BertForQuestionAnswering": (TEXT, "start_positions"),
     "BertModel": (TEXT, "input_ids"),
     "BartForConditionalGeneration": (SEQ2SEQ, "labels"),

@@ -114,6 +114,16 @@ def test_a_sound_backbone_is_untouched(is_nested, fault):
     assert changed(model, result) == set(names[12:])
 
 
+def test_a_backbone_that_the_trend_only_runs_on_into_is_untouched():
+    backbone = mlp(nn.Tanh, (24,) * 4)[:-1]
+    for layer in backbone[::2]:
+        nn.init.orthogonal_(layer.weight, 0.6)
+    model = nn.Sequential(backbone, mlp(nn.Sigmoid))
+    result = repair(model, torch.randn(16, 24))
+    assert "0.2" in result.before.findings[0].modules and result.after.ok
+    assert not any(name.startswith("0.") for name in changed(model, result))
+
+
 def test_a_long_sound_body_after_a_dead_layer_is_untouched():
     body = mlp(nn.Tanh, (24,) * 7)
     model = nn.Sequential(with_bias(nn.Sequential(nn.Linear(24, 24), nn.ReLU()), 0, -9), body)
