@@ -276,6 +276,57 @@ def test_a_graph_that_is_kept_may_yet_reach_another_head(run, retains):
     assert run(script).found == [("unused", "second")] * (not retains)
 
 
+SOUND_STEPS = {
+    "a state that is carried from batch to batch": """
+        class Stateful(nn.LSTM):
+            def forward(self, x, state):
+                out, state = super().forward(x, state)
+                return out, tuple(part.detach() for part in state)
+        model, state = Stateful(8, 8), None
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for x, _ in loader:
+            out, state = model(x.view(4, 2, 8), state)
+            out.square().mean().backward()
+            optimizer.step()
+    """,
+    "a head for each pass": """
+        heads = nn.ModuleList([nn.Linear(8, 3), nn.Linear(8, 3)])
+        optimizer = torch.optim.SGD(heads.parameters(), lr=0.1)
+        for head in heads:
+            head(X).sum().backward()
+    """,
+    "a scaler's routine overflow": """
+        model, scaler = Net(), torch.amp.GradScaler("cpu", init_scale=2.0**30)
+        for x, y in loader:
+            with torch.autocast("cpu", torch.float16):
+                loss = F.cross_entropy(model(x), y)
+            scaler.scale(loss).backward()
+    """,
+}
+
+
+@pytest.mark.parametrize("name", SOUND_STEPS)
+def test_a_sound_second_pass_raises_no_alarm(command, write, name):
+    write("train.py", START, SOUND_STEPS[name])
+    assert command("run --json --skip 1 train.py").found == []
+
+
+def test_gradients_that_are_cleared_before_each_step_are_found(command, write):
+    loop = LOOP.replace("optimizer.step()", "optimizer.zero_grad(); optimizer.step()")
+    write("train.py", START, MODEL, loop)
+    (finding,) = command("run --json --skip 1 train.py").json["findings"]
+    assert finding["cause"] == "severed" and "zero_grad" in finding["remedy"]
+
+
+def test_a_loss_for_a_plain_tensor_is_not_judged(run):
+    script = """
+        image = torch.randn(2, 8, requires_grad=True)
+        optimizer = torch.optim.SGD([image], lr=0.1)
+        Net()(image).sum().backward()
+    """
+    assert run(script).refused("only plain tensors")
+
+
 def test_a_single_spawned_worker_is_followed_and_several_are_refused(run):
     script = """
         def work(rank):

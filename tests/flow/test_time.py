@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 from wiring import Wired
 
-from gradreach import measure
+from gradreach import measure, truncation
 
 
 class Looped(nn.Module):
@@ -255,3 +255,27 @@ def test_rounding_of_a_fourier_transform_is_not_shown_as_gradient():
     flow = measure(model, torch.randn(2, 20, 3), total, time_axis=1)
     np.testing.assert_allclose(flow.time["input"].log10_by_lag[:4], -np.arange(4), atol=1e-3)
     assert np.isnan(flow.time["input"].log10_by_lag[8:]).all() and "Fourier" in flow.notes[0]
+
+
+def test_a_model_that_is_fed_in_chunks_measures_as_one_that_is_fed_whole():
+    class Stateful(nn.ModuleDict):
+        def forward(self, x, state):
+            states, state = self.lstm(x, state)
+            return self.head(states), state
+
+    model, x = Stateful({"lstm": nn.LSTM(4, 8), "head": nn.Linear(8, 3)}), torch.randn(30, 2, 4)
+
+    def in_chunks(count):
+        def step(model):
+            state = None
+            for chunk in x.chunk(count):
+                output, state = model(chunk, state)
+            return output[-1].sum()
+
+        return step
+
+    whole, chunked = (measure(model, in_chunks(count)).time for count in (1, 3))
+    assert list(chunked) == ["lstm"]
+    np.testing.assert_allclose(chunked["lstm"].log10_by_lag, whole["lstm"].log10_by_lag, atol=1e-4)
+    errors = [truncation(model, in_chunks(count)).errors for count in (1, 3)]
+    np.testing.assert_allclose(*errors, atol=1e-5)

@@ -364,3 +364,25 @@ def test_a_few_idle_steps_are_no_fault():
             optimizer.zero_grad()  # as people do to leave out a bad batch
             optimizer.step()
     assert not watcher.findings
+
+
+def test_parts_that_take_turns_with_one_optimiser_are_no_fault():
+    model = nn.ModuleDict({"generator": nn.Linear(16, 16), "critic": nn.Linear(16, 4)})
+    optimizer = sgd(model)
+    with watch(model, optimizer) as watcher:
+        for _ in range(3):
+            step(lambda x: model.critic(model.generator(x).detach()), optimizer)
+        step(lambda x: model.critic(model.generator(x)), optimizer)
+    assert not watcher.findings
+
+
+def test_a_wrapped_optimiser_counts_the_steps_inside():
+    class Wrapper(torch.optim.Optimizer):
+        def __init__(self, base):
+            self.base, self.param_groups = base, base.param_groups
+
+    model = mlp()
+    wrapper = Wrapper(sgd(model))
+    with watch(model, wrapper) as watcher:
+        step(model, wrapper.base)
+    assert len(watcher.history) == 1

@@ -10,6 +10,8 @@ from unittest import mock
 
 import torch
 
+from gradreach.errors import GradreachError
+
 
 def replaced(owner: Any, name: str, stand_in: Callable[..., Any]) -> Any:
     """Replace a function for this thread. The stand-in gets the original as its first argument."""
@@ -52,3 +54,24 @@ def uncollected() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextmanager
+def in_this_process() -> Iterator[None]:
+    """A spawned worker would train to the end unseen, so a single one runs here instead."""
+    with (
+        replaced(torch.multiprocessing, "start_processes", _start_here),
+        replaced(sys.modules["torch.multiprocessing.spawn"], "start_processes", _start_here),
+    ):
+        yield
+
+
+def _start_here(
+    _: Any, fn: Callable[..., Any], args: Any = (), nprocs: int = 1, *more: Any, **options: Any
+) -> None:
+    if nprocs != 1:
+        raise GradreachError(
+            f"The script trains in {nprocs} processes, which `run` cannot follow. "
+            "Give it the arguments that select one device."
+        )
+    fn(0, *args)

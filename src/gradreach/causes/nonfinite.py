@@ -65,7 +65,10 @@ def find(evidence: Evidence) -> Iterator[Finding | str]:
 def find_overflow(evidence: Evidence) -> Iterator[Finding | str]:
     """The error is finite in truth, but not in the model's number format."""
     trace = evidence.trace
-    if found := first_overflow(trace, evidence.total):
+    found = first_overflow(trace, evidence.total)
+    if found and evidence.is_scaled:
+        yield "The error overflows at the GradScaler's present factor, which it will then lower."
+    elif found:
         edge, weights = found
         message = (
             f"The error here has norm {power(evidence.total.norm(edge))}, which is infinity in "

@@ -39,6 +39,7 @@ class Evidence:
     demands: Demands
     rerun: zeros.Rerun
     fits_batch: bool | None = None  # stated where the trace lacks the real loss
+    is_scaled: bool = False  # a GradScaler has multiplied the loss
     _answers: dict[object, list[Any]] = field(default_factory=dict)
 
     def remember(self, question: Callable[["Evidence"], Iterable[T]]) -> list[T]:

@@ -26,6 +26,7 @@ class Loop:
     # Whether that is the whole state. A bare Linear in a hand-written loop sees only a part.
     owns_state: bool = True
     restarts: bool = False  # each call begins from a fresh state
+    run_steps: int = 0  # those of its built-in layer, in all its calls
 
     @property
     def nodes(self) -> range:
@@ -36,6 +37,17 @@ class Loop:
 
     def overlaps(self, other: "Loop") -> bool:
         return self.nodes.start < other.nodes.stop and other.nodes.start < self.nodes.stop
+
+    def holds(self, other: "Loop") -> bool:
+        """Whether each of its calls makes one of the other's."""
+        pairs = zip(self.calls, other.calls, strict=False)
+        is_inside = all(inner.ops.start in outer.ops for outer, inner in pairs)
+        return is_inside and len(self.calls) == len(other.calls)
+
+    def keeps_time_with(self, other: "Loop") -> bool:
+        """Whether the two take their steps in turn, as stacked cells do."""
+        lengths = {(len(loop.calls), loop.run_steps or len(loop.calls)) for loop in (self, other)}
+        return len(lengths) == 1 and self.overlaps(other)
 
 
 def find_loops(trace: Trace) -> list[Loop]:
@@ -52,6 +64,9 @@ def find_loops(trace: Trace) -> list[Loop]:
         elif len(calls) > 1 and all(call.ports for call in calls):
             for loop, certain in _module_loops(trace, name, calls, calls[0] in cells):
                 (sure if certain else maybe).append(loop)
+    # A module that hands a layer its sequence chunk by chunk takes no steps of its own.
+    chunked = [loop for loop in sure if loop.run_steps > len(loop.calls) > 1]
+    sure = [loop for loop in sure if loop.runs or not any(map(loop.holds, chunked))]
     # Every layer inside a loop feeds its own next call somehow. The largest one stands for all.
     maybe.sort(
         key=lambda loop: (-sum(map(torch.numel, loop.calls[0].module.parameters())), loop.name)
@@ -77,7 +92,14 @@ def _layer_loops(
     single_steps = all(layer(call).steps == 1 for call in calls)
     restarts = single_steps and len(chains) == len(calls) >= _FEWEST_STEPS
     return [
-        Loop(name, chain, [runs[call][0] for call in chain], [], restarts=restarts)
+        Loop(
+            name,
+            chain,
+            [runs[call][0] for call in chain],
+            [],
+            restarts=restarts,
+            run_steps=sum(layer(call).steps for call in chain),
+        )
         for chain in ([calls] if restarts else chains)
     ]
 

@@ -35,7 +35,7 @@ def follow_loops(trace: Trace, loops: list[Loop], total: Sweep) -> dict[str, Tra
             found[loop] = _follow_part(trace, loop, total)
         else:
             # Stacked cells take their steps in turn, and share one state.
-            stack = [o for o in loops if len(o.calls) == len(loop.calls) and o.overlaps(loop)]
+            stack = [other for other in loops if other.keeps_time_with(loop)]
             found |= _follow_stack(trace, [loop, *(o for o in stack if o is not loop)], total)
     tracks: dict[str, Track] = {}
     counts: dict[str, int] = {}

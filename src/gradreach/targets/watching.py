@@ -9,7 +9,7 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from gradreach.capture.patches import after_each
+from gradreach.capture.patches import after_each, in_this_process
 from gradreach.capture.wrappers import parameters_of
 from gradreach.errors import GradreachError
 from gradreach.targets.owners import model_of
@@ -45,7 +45,7 @@ def watch_script(
                     watching.close()
                     watching.enter_context(watch(model, optimizer, log=path, **options))
 
-            with after_each(Optimizer, "__init__", meet):
+            with after_each(Optimizer, "__init__", meet), in_this_process():
                 failure = _run(script)
         if count < which:
             seen = None
@@ -53,14 +53,14 @@ def watch_script(
             seen = read_log(path)
         else:  # in a distributed job, only rank 0 keeps the log
             return Log(VERSION, (), (), (), (), ("This process kept no log.",)), failure
-    several = f"{script.name} has {counted(count, 'optimiser')}"
+    several = f"{script.name} has {counted(count, 'optimiser')} of modules"
     if seen is None or not (seen.records or seen.findings):
         if which > 1 or count > 1:
             why = f"{several}, and no step of number {which} was seen. Pass another --optimizer."
         else:
             why = (
-                f"{script.name} ended without a step of a torch.optim optimiser on an nn.Module, "
-                "so there was nothing to watch. Give it the arguments that make it train."
+                f"{script.name} ended without a step of a torch.optim optimiser that holds an "
+                "nn.Module's own parameters, so there was nothing to watch."
             )
         raise failure or GradreachError(why)
     notes = list(seen.notes)

@@ -27,37 +27,47 @@ class Absences:
     ) -> None:
         self._model, self._held, self._loop_calls = model, held, loop_calls
         self._parameters = dict(model.named_parameters())
-        self._suspected: list[Finding] = []
+        self._suspected: list[tuple[Finding, int]] = []  # with the steps that it has yet to last
+        self._cut_by_the_loop: set[tuple[str, ...]] = set()
         self._idle_steps = 0
-        self._has_learned = self._was_cleared = self._has_finding = False
+        self._was_cleared = False
+        self._is_explained = False  # a step has had gradients, or a finding says why not
 
     def suspect(self, findings: Iterable[Finding]) -> list[Finding]:
-        """Keep a replay's findings of absence until the step, and return the others."""
-        others: list[Finding] = []
+        """Keep a replay's findings of absence until steps confirm them, and return the others."""
+        others = []
         for finding in findings:
-            waits = finding.cause in ABSENCES and finding.weights and finding.timeline is None
-            (self._suspected if waits else others).append(finding)
+            if finding.cause not in ABSENCES or not finding.weights or finding.timeline is not None:
+                others.append(finding)
+                continue
+            # Tasks, or a generator and its critic, may take turns with one optimiser.
+            may_take_turns = finding.cause == "unused" or finding.weights in self._cut_by_the_loop
+            self._suspected.append((finding, _IDLE_STEPS if may_take_turns else 1))
         return others
 
     def at_step(self, grads: Array, was_cleared: bool) -> list[Finding]:
         """The findings that stand, given log10 of each gradient that the optimiser was handed."""
-        if self._has_learned and not self._suspected:
+        if self._is_explained and not self._suspected:
             return []
         starved = {n for n, log in zip(self._parameters, grads, strict=True) if log == -math.inf}
-        found = [each for each in self._suspected if not starved.isdisjoint(each.weights)]
-        self._suspected, self._was_cleared = [], self._was_cleared or was_cleared
-        self._has_finding |= bool(found)
-        self._has_learned |= bool((grads[self._held] != -math.inf).any())
-        self._idle_steps += not self._has_learned
-        if self._idle_steps == _IDLE_STEPS and not (self._has_learned or self._has_finding):
+        left = [(f, wait - 1) for f, wait in self._suspected if not starved.isdisjoint(f.weights)]
+        self._suspected = [(finding, wait) for finding, wait in left if wait]
+        found = [finding for finding, wait in left if not wait]
+        self._was_cleared |= was_cleared
+        is_fed = (grads[self._held] != -math.inf).any()
+        is_zero = not was_cleared and any(p.grad is not None for p in self._held_by_name().values())
+        self._is_explained |= bool(left or is_fed or is_zero)
+        self._idle_steps += 1
+        if self._idle_steps == _IDLE_STEPS and not self._is_explained:
             found.append(self._idle())
+            self._is_explained = True
         return found
 
     def at_end(self, had_passes: bool) -> list[Finding]:
         """What a run that ends early leaves to say."""
-        found, self._suspected = self._suspected, []
-        is_idle = had_passes and not (self._has_learned or self._has_finding or found)
-        return [self._idle()] if is_idle and 0 < self._idle_steps < _IDLE_STEPS else found
+        if had_passes and self._idle_steps and not (self._is_explained or self._suspected):
+            return [self._idle()]
+        return [finding for finding, _ in self._suspected]
 
     def placed(self, finding: Finding) -> Iterator[Finding]:
         """A replay lacks the parts that no error came back to, and so finds them unused."""
@@ -66,6 +76,7 @@ class Absences:
             cut = tuple(name for name in rest if part and is_inside(name, part))
             if cut and not (call.with_grad and self._is_partly_fed(part, cut)):
                 rest = tuple(name for name in rest if name not in cut)
+                self._cut_by_the_loop.add(cut)
                 yield _cut_off(part, call, cut)
         if rest == finding.weights:
             yield finding
@@ -81,20 +92,25 @@ class Absences:
             for name, parameter in self._parameters.items()
         )
 
+    def _held_by_name(self) -> dict[str, nn.Parameter]:
+        items = list(self._parameters.items())
+        return dict(items[index] for index in self._held)
+
     def _calls(self) -> dict[str, LoopCall]:
         modules = self._model.named_modules() if self._loop_calls else ()
         return {name: self._loop_calls[m] for name, m in modules if m in self._loop_calls}
 
     def _idle(self) -> Finding:
         """No step so far has had any gradient."""
-        names = list(self._parameters)
-        weights, calls = tuple(names[index] for index in self._held), self._calls()
+        held, calls = self._held_by_name(), self._calls()
+        trainable = tuple(name for name, parameter in held.items() if parameter.requires_grad)
+        weights = trainable or tuple(held)
         cause, where = "severed", common_parent(map(owner, weights))
         related = (c for n, c in calls.items() if any(is_inside(name, n) for name in weights))
         call = next(related, None)
         if self._was_cleared:
             why, remedy = "are cleared before each step", "Call `zero_grad()` after `step()`."
-        elif not any(self._parameters[name].requires_grad for name in weights):
+        elif not trainable:
             why, remedy = "are switched off", "Call `requires_grad_(True)` on what should learn."
         elif call is None:
             cause, why = "unused", "never come, and no call of that module was seen"

@@ -60,7 +60,7 @@ def symptoms(
                 found[cause, 0] = 1 + int(excess * _LEVELS_PER_DECADE)
                 trend = Trend.of(np.diff(logs).tolist())
                 found[cause, 1] = sum(map(trend.passes, limits))
-    if least == _ZERO < most:
+    if least == _ZERO and (most > _ZERO or logs):
         found |= {("silent", index): 1 for index in trained if grads[index] == -math.inf}
     for index, share in reading.idle.items():
         found["idle", index] = 1 + int((share - DEAD_SHARE) / (1 - DEAD_SHARE) * 4)

@@ -56,6 +56,10 @@ def watch(
 
 
 def _innermost(optimizer: Optimizer) -> Optimizer:
-    """Lightning and Accelerate wrap the optimiser that takes the steps."""
-    inner = getattr(optimizer, "optimizer", None)
-    return _innermost(inner) if isinstance(inner, Optimizer) else optimizer
+    """Lightning, Accelerate, SAM and Lookahead wrap the optimiser that takes the steps."""
+    for name, inner in vars(optimizer).items():
+        if isinstance(inner, Optimizer) and inner is not optimizer:
+            holds_all = len(parameters_of(inner)) == len(parameters_of(optimizer))
+            if holds_all or name.lstrip("_") == "optimizer":
+                return _innermost(inner)
+    return optimizer

@@ -84,7 +84,7 @@ class Watcher:
             if self._settings.start is not None:
                 self._first = int(self._settings.start)
             undo.callback(self._read_letters)
-            undo.callback(lambda: self._raise(self._absences.at_end(self._probe.has_heard)))
+            undo.callback(self._sum_up)
             undo.callback(self._probe.attach())
             undo.callback(
                 self._optimizer.register_step_pre_hook(untraced(self._before_step)).remove
@@ -117,6 +117,11 @@ class Watcher:
             if self._team:
                 with suppress(Exception):
                     self._team.leave()
+
+    def _sum_up(self) -> None:
+        self._raise(self._absences.at_end(self._probe.has_heard))
+        if self._probe.has_heard and not (self._taken or self._has_failed or self.findings):
+            self._note("There were backward passes, but the optimiser took no step.")
 
     def _agree(self, wants_replay: bool) -> bool:
         if self._team and self._probe.is_sharded:

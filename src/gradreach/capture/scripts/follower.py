@@ -18,10 +18,9 @@ from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
 from gradreach.capture import step
 from gradreach.capture.nests import tensors_in
-from gradreach.capture.patches import after_each, replaced
-from gradreach.capture.scripts.passes import PassRecorder
+from gradreach.capture.patches import after_each, in_this_process, replaced
+from gradreach.capture.scripts.passes import Pass, PassRecorder
 from gradreach.capture.wrappers import is_wrapper, parameters_of
-from gradreach.errors import GradreachError
 
 # A loss may be made of a pass from before this many other backward passes. In a GAN it is two.
 _LEAD = 4
@@ -32,11 +31,13 @@ class Request:
     """What the script had set up when it asked for gradients."""
 
     recorder: PassRecorder
+    passes: list[Pass]  # those that the loss was computed from
     loss: Tensor
     optimizers: list[Optimizer]
     scale: float  # that of a GradScaler, by which the loss was multiplied
     skipped: int  # the backward passes that ran before this one
     idle: list[Optimizer]  # those that have taken steps after such passes, and all with no gradient
+    fed: set[int]  # the ids of the parameters that those passes gave a gradient
     retains_graph: bool
 
 
@@ -51,8 +52,7 @@ def until_backward(stop: Callable[[Request], NoReturn], skip: int = 0) -> Iterat
             replaced(DataLoader, "__iter__", follower.load_data),
             replaced(_BaseDataLoaderIter, "__next__", follower.load_data),
             replaced(torch.autograd, "backward", follower.backward),
-            replaced(torch.multiprocessing, "start_processes", _start_here),
-            replaced(sys.modules["torch.multiprocessing.spawn"], "start_processes", _start_here),
+            in_this_process(),
             replaced(Tensor, "backward", follower.tensor_backward),
             after_each(Optimizer, "add_param_group", follower.meet_optimizer),
             after_each(torch.amp.GradScaler, "scale", follower.meet_scaler),
@@ -76,6 +76,7 @@ class _Follower:
         self.recording: ExitStack | None = None
         self.optimizers: WeakKeyDictionary[Optimizer, None] = WeakKeyDictionary()
         self.was_fed: WeakKeyDictionary[Optimizer, bool] = WeakKeyDictionary()
+        self.fed: set[int] = set()
         self.scaler: torch.amp.GradScaler | None = None
         self.evaluations: set[Hashable] = set()  # places whose passes are not for training
         self.busy = False  # inside a module's call or a data loader
@@ -147,16 +148,19 @@ class _Follower:
             self.skipped, self.settled = self.skipped + 1, len(self.recorder.passes)
             self.pause()
             with self._busy():
-                return original(tensors, grad_tensors, *args, **kwargs)
+                original(tensors, grad_tensors, *args, **kwargs)
+            held = (p for optimizer in self.optimizers for p in parameters_of(optimizer))
+            self.fed.update(id(p) for p in held if p.grad is not None)
+            return None
         self._resume()
         loss = reduce(add, (root if s is None else (root * s).sum() for root, s in pairs))
         self.leave()
         scale = self.scaler.get_scale() if self.scaler else 1.0
         idle = [optimizer for optimizer, was_fed in self.was_fed.items() if not was_fed]
         retains = bool(args[0] if args else kwargs.get("retain_graph"))
-        optimizers = list(self.optimizers)
+        recorded = self.recorder, self.recorder.behind(loss, self.settled), loss
         return self.stop(
-            Request(self.recorder, loss, optimizers, scale, self.skipped, idle, retains)
+            Request(*recorded, list(self.optimizers), scale, self.skipped, idle, self.fed, retains)
         )
 
     @contextmanager
@@ -193,18 +197,6 @@ class _Follower:
             self.evaluations.add(place)
         if came_round or len(abandoned) == len(passes):
             self.forget()
-
-
-def _start_here(
-    _: Any, fn: Callable[..., Any], args: Any = (), nprocs: int = 1, *more: Any, **options: Any
-) -> None:
-    """A child process would train to the end unseen, so a single worker runs in this one."""
-    if nprocs != 1:
-        raise GradreachError(
-            f"The script trains in {nprocs} processes, which `run` cannot follow. "
-            "Give it the arguments that select one device."
-        )
-    fn(0, *args)
 
 
 def _is_checking() -> bool:

@@ -76,16 +76,27 @@ class PassRecorder(Recorder):
             values = _certain_ancestry(trace, map(self.lineage.value, tensors_in(arguments)))
         return [each for each in self.passes if not each.leads_to(nodes, values)]
 
-    def behind(self, loss: Tensor) -> list[Pass]:
-        """The passes that the loss was computed from, also across a cut."""
+    def behind(self, loss: Tensor, settled: int) -> list[Pass]:
+        """The passes that the loss was computed from, also across a cut.
+
+        The first `settled` came before an earlier backward pass. If one was made again since, it
+        belongs to an earlier batch, whose state is cut off on purpose.
+        """
         trace = self.finish(nn.Module(), loss)
         certain = _certain_ancestry(trace, [trace.loss])
-        used = [each for each in self.passes if each.leads_to(trace.reached, certain)]
+        live = {index for index in trace.reached if trace.graph.nodes[index].live}
+        latest_at = {each.place: each for each in self.passes}
+        passes = [
+            each
+            for index, each in enumerate(self.passes)
+            if index >= settled or latest_at[each.place] is each or each.leads_to(live, set())
+        ]
+        used = [each for each in passes if each.leads_to(trace.reached, certain)]
         # A module that took no part is still shown, by its last call, if it ran in this step.
         start = used[0].call.ops.start if used else 0
         latest = {
             each.call.module: each
-            for each in self.passes
+            for each in passes
             if each.call.ops.start >= start or each.leads_to(trace.reached, trace.lineage)
         }
         for each in used:
