@@ -60,11 +60,16 @@ def python_rows(folder: Path) -> Iterator[list[str]]:
     def page(build: Callable) -> Callable[[int], Job]:
         return lambda size: partial(gradreach.check(*build(size)).save, folder / "report.html")
 
+    def near(steps: int) -> Job:
+        layer, x, _ = sequence(steps)
+        return partial(gradreach.certify, layer, around=x, radius=1e-3)
+
     verbs = gradreach.measure, gradreach.check, gradreach.repair
     models = (tower, 200, "layers"), (sequence, 10_000, "LSTM steps"), (looped, 200, "cell steps")
     jobs = [(v.__name__, on(v, build), size, unit) for v in verbs for build, size, unit in models]
     jobs += [
         ("certify", on(gradreach.certify, lambda depth: tower(depth)[:1]), 200, "layers"),
+        ("certify, around", near, 100, "LSTM steps"),
         ("HTML page", page(tower), 200, "layers"),
         ("HTML page", page(sequence), 10_000, "LSTM steps"),
         ("watch", lambda n: partial(watched, n, folder / f"{n}.jsonl"), 10_000, "training steps"),
@@ -92,13 +97,14 @@ def command_rows(folder: Path) -> Iterator[list[str]]:
         "    model(x).square().mean().backward()\n"
     )
     torch.save(nn.RNN(8, 128).state_dict(), folder / "rnn.pt")
+    torch.save(nn.LSTM(256, 256, 2).state_dict(), folder / "lstm.pt")
     commands = ["--help", "demo", "check models.py:small", "check models.py:deep"]
     commands += [
         "check models.py:long",
         "run models.py",
         "repair models.py:small -o out.safetensors",
     ]
-    commands += ["certify rnn.pt", "report 100000.jsonl"]
+    commands += ["certify rnn.pt", "certify lstm.pt", "report 100000.jsonl"]
     for command in commands:
         start = time.perf_counter()
         done = subprocess.run(

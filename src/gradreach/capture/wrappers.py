@@ -1,5 +1,6 @@
 """Seeing through DistributedDataParallel, FSDP2, torch.compile and optimisers."""
 
+import gc
 import math
 import sys
 from typing import Any
@@ -22,6 +23,12 @@ def is_wrapper(module: nn.Module) -> bool:
     """Whether the module only hands its calls on to the model: compiled, or run in parallel."""
     parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
     return parallel or "_orig_mod" in module._modules
+
+
+def all_modules() -> list[nn.Module]:
+    """Every module in this process whose constructor has run."""
+    modules = (thing for thing in gc.get_objects() if issubclass(type(thing), nn.Module))
+    return [module for module in modules if "_modules" in vars(module)]
 
 
 def without_ddp(model: nn.Module) -> nn.Module:

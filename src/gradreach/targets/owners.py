@@ -1,13 +1,12 @@
 """Which of a script's modules is the model."""
 
-import gc
 import sys
 from collections.abc import Iterable
 from traceback import walk_stack
 
 from torch import Tensor, nn
 
-from gradreach.capture.wrappers import is_wrapper
+from gradreach.capture.wrappers import all_modules, is_wrapper
 
 
 def model_of(parameters: Iterable[Tensor], called: Iterable[nn.Module] = ()) -> nn.Module:
@@ -45,11 +44,10 @@ def names_of(parameters: list[Tensor]) -> list[str]:
 
 def _contents_of_all_modules(wanted: set[int]) -> dict[nn.Module, set[int]]:
     """A module does not know its parent, and one that is never called shows up nowhere else."""
-    modules = [thing for thing in gc.get_objects() if issubclass(type(thing), nn.Module)]
     contents = {
         module: {*map(id, module.modules()), *map(id, module.parameters())}
-        for module in modules
-        if "_modules" in vars(module) and not is_wrapper(module)
+        for module in all_modules()
+        if not is_wrapper(module)
     }
     return {module: inside for module, inside in contents.items() if not inside.isdisjoint(wanted)}
 

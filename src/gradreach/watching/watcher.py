@@ -12,7 +12,7 @@ import numpy as np
 from torch import nn
 from torch.optim import Optimizer
 
-from gradreach.capture.training.listening import uncompiled, untraced
+from gradreach.capture.training.listening import around_steps, uncompiled
 from gradreach.capture.training.objective import Objective
 from gradreach.capture.training.ranks import Team, is_distributed
 from gradreach.capture.training.taps import Invocation
@@ -86,10 +86,7 @@ class Watcher:
             undo.callback(self._read_letters)
             undo.callback(self._sum_up)
             undo.callback(self._probe.attach())
-            undo.callback(
-                self._optimizer.register_step_pre_hook(untraced(self._before_step)).remove
-            )
-            undo.callback(self._optimizer.register_step_post_hook(untraced(self._on_step)).remove)
+            undo.enter_context(around_steps(self._optimizer, self._before_step, self._on_step))
             self._undo = undo.pop_all()
         return self
 

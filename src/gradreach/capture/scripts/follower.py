@@ -37,7 +37,7 @@ class Request:
     scale: float  # that of a GradScaler, by which the loss was multiplied
     skipped: int  # the backward passes that ran before this one
     idle: list[Optimizer]  # those that have taken steps after such passes, and all with no gradient
-    fed: set[int]  # the ids of the parameters that those passes gave a gradient
+    fed: set[int]  # the ids of the parameters that those passes have fed in this step
     retains_graph: bool
 
 
@@ -96,6 +96,7 @@ class _Follower:
             self.forget()  # what ran before was set-up
 
     def meet_step(self, optimizer: Optimizer, *_: Any) -> None:
+        self.fed.difference_update(map(id, parameters_of(optimizer)))
         if self.skipped and not self.was_fed.get(optimizer):
             self.was_fed[optimizer] = any(p.grad is not None for p in parameters_of(optimizer))
 

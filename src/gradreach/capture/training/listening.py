@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch._C._dynamo import eval_frame
 from torch.amp import GradScaler
+from torch.optim import Optimizer
 
 F = TypeVar("F", bound=Callable[..., Any])
 _SCALED = "gradreach.scaled"
@@ -41,7 +42,7 @@ def uncompiled(callees: bool) -> Callable[[F], F]:
     return mark
 
 
-def untraced(function: Callable[..., None]) -> Callable[..., None]:
+def _untraced(function: Callable[..., None]) -> Callable[..., None]:
     """Keep compiled callers from tracing into an `uncompiled` function, at no cost to others."""
     disabled = torch.compiler.disable(function)
 
@@ -50,6 +51,16 @@ def untraced(function: Callable[..., None]) -> Callable[..., None]:
         (disabled if torch.compiler.is_dynamo_compiling() else function)(*args)
 
     return call
+
+
+def around_steps(
+    optimizer: Optimizer, before: Callable[..., None], after: Callable[..., None]
+) -> ExitStack:
+    """Hear of each of the optimiser's steps, until the result is closed."""
+    hooks = ExitStack()
+    hooks.callback(optimizer.register_step_pre_hook(_untraced(before)).remove)
+    hooks.callback(optimizer.register_step_post_hook(_untraced(after)).remove)
+    return hooks
 
 
 def listen(listener: Listener) -> Callable[[], None]:
