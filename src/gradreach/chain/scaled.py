@@ -24,6 +24,19 @@ def log10_hypot(logs: ArrayLike, axis: int = 0) -> Array:
     return total
 
 
+def log10_joint_norm(logs: list[float]) -> float:
+    """The same for a few floats. One part is the usual case, and passes through unrounded."""
+    return logs[0] if len(logs) == 1 else float(log10_hypot(logs))
+
+
+def log10_hypot_by_group(logs: Array, groups: list[int], count: int) -> Array:
+    """The same for each of `count` groups, where `groups` says which one each part is in."""
+    totals = np.full(count, -math.inf)
+    np.logaddexp.at(totals, groups, logs * _LN_100)
+    totals /= _LN_100
+    return totals
+
+
 def shift(tensor: Tensor, bits: int | Tensor) -> Tensor:
     """Return tensor · 2^bits, exact wherever the tensor's format can hold the result."""
     if isinstance(bits, int):

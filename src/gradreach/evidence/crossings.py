@@ -7,7 +7,6 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -56,8 +55,9 @@ class Probe:
         seed = random_error(self.trace, value.edge, axis, self.chosen)
         seed = seed if only is None else seed * only
         if self.absorb or self.bypass:
-            detours: Any = {"keep": [self.entry], "absorb": self.absorb, "bypass": self.bypass}
-            arrived = sweep(self.trace, {value.edge: Scaled(seed)}, **detours).kept.get(self.entry)
+            seeds, keep = {value.edge: Scaled(seed)}, [self.entry]
+            swept = sweep(self.trace, seeds, keep=keep, absorb=self.absorb, bypass=self.bypass)
+            arrived = swept.kept.get(self.entry)
         else:
             arrived = arrival(self.trace, value.edge, self.entry, seed)
         if arrived is None:

@@ -7,7 +7,7 @@ import torch
 
 from gradreach.capture.sweeping.backward import ROUNDED, UNSEEN, Sweep
 from gradreach.capture.trace import Call, Trace, Window
-from gradreach.chain.scaled import log10_hypot
+from gradreach.chain.scaled import log10_joint_norm
 from gradreach.flow.records import Site
 from gradreach.words import listed
 
@@ -34,7 +34,7 @@ def _measured(call: Call, sweep: Sweep) -> tuple[float, str]:
         elif port in sweep.windows:
             logs.append(float(sweep.windows[port].log10_norm()))
         doubt = doubt or sweep.doubts.get(port.base if isinstance(port, Window) else port)
-    norm = logs[0] if len(logs) == 1 else float(log10_hypot(logs))
+    norm = log10_joint_norm(logs)
     if doubt == UNSEEN or (doubt and norm == -math.inf):
         return math.nan, doubt
     return (norm, "measured") if norm < math.inf else (math.nan, "nonfinite")

@@ -7,7 +7,7 @@ import numpy as np
 from gradreach.capture.graph import Edge
 from gradreach.capture.sweeping.backward import Sweep, loss_seed, sweep
 from gradreach.capture.trace import Trace, edges_of
-from gradreach.chain.scaled import Array, log10_hypot
+from gradreach.chain.scaled import Array, log10_hypot, log10_joint_norm
 from gradreach.flow.loops import Loop
 from gradreach.flow.records import Timeline
 from gradreach.flow.seeds import LastErrors, Port, last_errors
@@ -141,8 +141,7 @@ def _totals(trace: Trace, loop: Loop, total: Sweep) -> Array:
 
 
 def _norm(probe: Sweep, edges: list[Edge]) -> float:
-    logs = [probe.norm(edge) for edge in edges]
-    norm = logs[0] if len(logs) == 1 else float(log10_hypot(logs))
+    norm = log10_joint_norm([probe.norm(edge) for edge in edges])
     return np.nan if norm == -np.inf and any(edge in probe.doubts for edge in edges) else norm
 
 

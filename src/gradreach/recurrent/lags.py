@@ -21,10 +21,10 @@ def last_steps(reached: NDArray[np.bool_]) -> NDArray[np.int64]:
     return last
 
 
-def _at_lags(values: Array, last_step: NDArray[np.int64], missing: float) -> Array:
+def _at_lags(values: Array, last_step: NDArray[np.int64]) -> Array:
     """Shift each sample's column of (T, batch) values so that row q is q steps before its last."""
     step = last_step - np.arange(len(values))[:, None]
-    return np.where(step >= 0, np.take_along_axis(values, step.clip(0), 0), missing)
+    return np.where(step >= 0, np.take_along_axis(values, step.clip(0), 0), -np.inf)
 
 
 def by_lag(log10_state: Array, last_step: NDArray[np.int64]) -> Array:
@@ -34,7 +34,7 @@ def by_lag(log10_state: Array, last_step: NDArray[np.int64]) -> Array:
     −1 marks a sample that the loss never reaches. A lag that no sequence has is NaN.
     """
     last_step = np.asarray(last_step)
-    norms = log10_hypot(_at_lags(log10_state, last_step, -np.inf), 1)
+    norms = log10_hypot(_at_lags(log10_state, last_step), 1)
     with np.errstate(invalid="ignore"):
         return np.where(np.arange(len(norms)) <= last_step.max(), norms - norms[0], np.nan)
 

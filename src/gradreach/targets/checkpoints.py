@@ -51,7 +51,7 @@ def recurrent_layers(path: str | PathLike[str], activation: str = "tanh") -> lis
     short = [".".join(part for part in key.split(".") if part not in _WRAPPERS) for key in groups]
     names = short if len(set(short)) == len(short) else list(groups)
     return [
-        SavedLayer(name, _foreign(owner, groups, tensors) or _rebuilt(weights, activation))
+        SavedLayer(name, _foreign(owner, weights, tensors) or _rebuilt(weights, activation))
         for name, (owner, weights) in zip(names, groups.items(), strict=True)
     ]
 
@@ -75,13 +75,13 @@ def _tensors(value: object, key: str = "", depth: int = 0) -> Iterator[tuple[str
 
 
 def _foreign(
-    owner: str, groups: Mapping[str, Mapping[str, Tensor]], tensors: Mapping[str, Tensor]
+    owner: str, weights: Mapping[str, Tensor], tensors: Mapping[str, Tensor]
 ) -> str | None:
     """PyTorch's own layers hold nothing else. A proof for them says nothing of other code."""
     inside = (key for key, tensor in tensors.items() if tensor.ndim and is_inside(key, owner))
     leaves = [key.removeprefix(owner).removeprefix(".") for key in inside]
-    others = [leaf for leaf in leaves if leaf not in groups[owner]]
-    if not owner and "weight_hh_l0" in groups[owner]:  # other entries may stand beside a bare layer
+    others = [leaf for leaf in leaves if leaf not in weights]
+    if not owner and "weight_hh_l0" in weights:  # other entries may stand beside a bare layer
         others = [leaf for leaf in others if _PARAMETER.search(leaf)]
     if not others:
         return None

@@ -8,10 +8,8 @@ import numpy as np
 from torch import Tensor, nn
 
 from gradreach.capture.training.norms import Gauge
-from gradreach.chain.scaled import Array, log10_hypot
+from gradreach.chain.scaled import Array, log10_hypot, log10_hypot_by_group
 from gradreach.evidence.units import DEAD_SHARE
-
-_LN_100 = math.log(100)
 
 
 @dataclass(slots=True, eq=False)
@@ -63,12 +61,13 @@ class Reader:
     def _by_layer(self, sites: list[int], logs: Array) -> tuple[Array, list[int], bool]:
         if sites == self._sites and sites:
             return logs[self._places], sites, False
-        order, errors = list(dict.fromkeys(sites)), np.full(self._layers, -math.inf)
+        order = list(dict.fromkeys(sites))
         if len(order) < len(sites):
-            np.logaddexp.at(errors, sites, logs * _LN_100)
-            return errors / _LN_100, order, bool(np.bincount(sites).max() > 2)
+            errors = log10_hypot_by_group(logs, sites, self._layers)
+            return errors, order, bool(np.bincount(sites).max() > 2)
         if len(order) == self._layers:  # each layer once: the next pass is likely to be the same
             self._sites, self._places = sites, np.argsort(sites)
+        errors = np.full(self._layers, -math.inf)
         errors[sites] = logs
         return errors, order, False
 

@@ -92,7 +92,8 @@ def _climbed(cells: tuple[CellWeights, ...], box: Interval, lag: int) -> float:
         error = torch.linalg.svd(product[0], full_matrices=False).U[:, 0]
         sequence = torch.where(_ascent(cells, sequence, lag, error) > 0, box.high, box.low)
         product = _along(cells, sequence, lag)
-        gain, best = _norm(product) - best, max(best, _norm(product))
+        reached = _norm(product)
+        gain, best = reached - best, max(best, reached)
         if not gain > 0.3:
             break
     return best

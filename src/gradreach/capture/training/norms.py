@@ -115,9 +115,8 @@ def _sweep(tensors: list[Tensor], counts: Any, least_zeros: Array) -> Any:
 
 @cache
 def _kernel() -> Any:
-    from gradreach.capture.training.squares import (
-        sweep,  # a run on a GPU never pays for loading Numba
-    )
+    # A run on a GPU never pays for loading Numba.
+    from gradreach.capture.training.squares import sweep
 
     return sweep
 

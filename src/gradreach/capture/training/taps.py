@@ -122,6 +122,7 @@ class _Tap:
         self, taps: Taps, module: nn.Module, site: int | None, stands_for: nn.Module | None
     ) -> None:
         self.taps, self.module, self.site, self.stands_for = taps, module, site, stands_for
+        self.subject = module if stands_for is None else stands_for
         self.beneath: Any = vars(module).get(_SLOT)
         self.run = self.beneath or module._call_impl
         self.is_block = site is not None and stands_for is None
@@ -204,8 +205,7 @@ class _Tap:
     @uncompiled(callees=True)
     def _note_loop_call(self, with_grad: bool) -> None:
         source = user_line() if self.stands_for is None else None
-        module = self.module if self.stands_for is None else self.stands_for
-        self.taps.loop_calls[module] = LoopCall(source, with_grad)
+        self.taps.loop_calls[self.subject] = LoopCall(source, with_grad)
 
     @uncompiled(callees=True)
     def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation | None:
@@ -215,7 +215,7 @@ class _Tap:
             kind = device.type
             own = None if kind == "cpu" else torch.get_device_module(kind).get_rng_state(device)
             return Invocation(
-                self.module if self.stands_for is None else self.stands_for,
+                self.subject,
                 (tuple(map(_unlinked, args)), kwargs and _unlinked(kwargs)),
                 device,
                 (random.getstate(), torch.default_generator.get_state(), own),
